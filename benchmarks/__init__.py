@@ -1,0 +1,1 @@
+"""The asv suite; ``python -m benchmarks`` runs it in place, ``benchmarks.peers`` against peers."""

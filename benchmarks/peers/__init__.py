@@ -1,0 +1,1 @@
+"""Comparisons with other libraries. asv imports every module here, so peers load lazily."""

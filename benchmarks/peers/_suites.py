@@ -1,0 +1,125 @@
+"""The comparisons: who meets whom, on what work, and with which target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from .._data import DISTRIBUTIONS
+from .._targets import Target
+from ._contender import Contender
+from ._fastemb import Fastemb, FastembCollection, FastembInTorchLoop, FastembOneThread
+from ._floor import Floor
+from ._tfra import Tfra
+from ._torch import Fbgemm, Pytorch
+from ._workload import Cell
+
+GRID = tuple(Cell(distribution, bag) for distribution in DISTRIBUTIONS for bag in (1, 16))
+UNPOOLED = tuple(cell for cell in GRID if cell.bag == 1)
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a comparison. In each cell its fastest setting counts."""
+
+    name: str
+    host: str
+    settings: dict[str, Callable[..., Contender]]
+    dim_multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A side that fastemb is set against, and the targets for the ratio."""
+
+    side: Side
+    mean: Target | None = None
+    every_cell: Target | None = None
+    overhead: bool = False  # the ratio is fastemb's time over the rival's, not the reverse
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    optimizer: str
+    rivals: tuple[Rival, ...]
+    ours: Side = field(default_factory=lambda: _ours(Fastemb))
+    cells: tuple[Cell, ...] = GRID
+    dims: tuple[int, ...] = (16, 64, 128)
+    keys: tuple[int, ...] = (131_072,)  # a step, for each table
+    tables: int = 1
+
+
+def _ours(make: Callable[..., Contender], name: str = "fastemb", host: str = "local") -> Side:
+    return Side(name, host, {"": make})
+
+
+def _fbgemm(settings: dict[str, dict[str, int]], train: bool = True) -> Side:
+    makers = {name: partial(Fbgemm, train=train, **options) for name, options in settings.items()}
+    return Side("FBGEMM", "torch", makers, dim_multiple=4)
+
+
+_SPLITS = {"1 table": {"split": 1}, "8 tables": {"split": 8}}
+_THREADS = {"all threads": {}, "1 thread": {"threads": 1}}
+_FBGEMM = _fbgemm(_SPLITS)
+_PYTORCH = Side("PyTorch", "torch", {"": Pytorch})
+_SIMPLE_RULES = Rival(_FBGEMM, Target(at_least=2.5), Target(at_least=1.3))
+
+SUITES = {
+    "adagrad": Suite(
+        "Adagrad step",
+        "adagrad",
+        (Rival(_FBGEMM, Target(at_least=5), Target(at_least=3)), Rival(_PYTORCH)),
+    ),
+    "sgd": Suite("SGD step", "sgd", (_SIMPLE_RULES,)),
+    "rowwise": Suite("Row-wise Adagrad step", "rowwise", (_SIMPLE_RULES,)),
+    "adam": Suite("Adam step", "adam", (Rival(_PYTORCH, Target(at_least=10)),)),
+    "tfra": Suite(
+        "Adam step, bags of 1",
+        "adam",
+        (Rival(Side("TFRA", "tfra", {"": Tfra}), Target(at_least=10)),),
+        cells=UNPOOLED,
+    ),
+    "lookup": Suite(
+        "Lookup alone",
+        "adagrad",
+        (Rival(_fbgemm(_SPLITS, train=False), Target(at_least=1.5), Target(at_least=1)),),
+        ours=_ours(partial(Fastemb, train=False)),
+    ),
+    "floor": Suite(
+        "Adagrad step, check_finite=False",
+        "adagrad",
+        (Rival(Side("floor", "local", {"": Floor}, 16), Target(at_most=1.6), overhead=True),),
+        ours=_ours(partial(Fastemb, check_finite=False)),
+    ),
+    "collection": Suite(
+        "Collection of 26 tables",
+        "adagrad",
+        (Rival(_fbgemm({"": {}}), Target(at_least=3)),),
+        ours=_ours(FastembCollection),
+        cells=UNPOOLED,
+        dims=(16,),
+        keys=(2048,),
+        tables=26,
+    ),
+    "small": Suite(
+        "Small step",
+        "adagrad",
+        (
+            Rival(_fbgemm(_THREADS), every_cell=Target(at_least=4)),
+            # "Never slower", less the 5% by which two runs of the same code differ.
+            Rival(_ours(FastembOneThread, "one thread"), every_cell=Target(at_least=0.95)),
+        ),
+        cells=tuple(Cell(name, pause=pause) for pause in (0, 0.005) for name in DISTRIBUTIONS),
+        dims=(16,),
+        keys=(256,),
+    ),
+    "torch-loop": Suite(
+        "Steps inside a PyTorch loop",
+        "adagrad",
+        (Rival(_ours(Fastemb, "steps alone"), every_cell=Target(at_most=1.3), overhead=True),),
+        ours=_ours(FastembInTorchLoop, host="torch"),
+        cells=UNPOOLED,
+        dims=(16,),
+        keys=(16_384, 131_072),
+    ),
+}
