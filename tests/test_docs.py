@@ -1,0 +1,229 @@
+"""Every fenced block of the README and the manual runs, a page at a time, in an empty folder.
+
+Commands that install, or that run for minutes, are checked against the tool or file they name.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
+DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
+OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (?:fastemb\.)?(torch|jax|tensorflow|ray)\b", re.M)
+
+
+class Block(NamedTuple):
+    language: str
+    line: int  # of the opening fence, from 0
+    code: str
+
+
+def blocks_of(text):
+    assert "```" not in FENCE.sub("", text), "a fence is not closed"
+    return [
+        Block(found[3].strip(), text.count("\n", 0, found.start()), textwrap.dedent(found[4]))
+        for found in FENCE.finditer(text)
+    ]
+
+
+def run(command, cwd=ROOT, **options):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def check_flags(arguments, usage):
+    for flag in (word.partition("=")[0] for word in arguments if re.match(r"--?[a-z]", word)):
+        assert re.search(rf"(?<![\w-]){flag}(?![\w-])", usage), f"there is no flag {flag}"
+
+
+@functools.cache
+def usage_of(*module_and_arguments):
+    return run([sys.executable, "-m", *module_and_arguments, "--help"])
+
+
+def check_make(arguments):
+    """Make must know the target; the flags given to `fastemb train` or a benchmark must exist."""
+    for line in run(["make", "--dry-run", "--no-print-directory", *arguments]).splitlines():
+        if re.search(r"fastemb train| -m benchmarks", line):
+            tool, *rest = without_launcher(shlex.split(line))
+            check_flags(rest, usage_of(tool, *rest))
+
+
+def check_pip(arguments):
+    check_flags(arguments, usage_of("pip", arguments[0]))
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for named in re.findall(r"(?:\.|fastemb|\.whl)\[(.*?)\]", " ".join(arguments)):
+        assert set(named.split(",")) <= set(extras), f"there is no extra {named}"
+    if "-r" in arguments:
+        assert (ROOT / arguments[arguments.index("-r") + 1]).is_file()
+
+
+def check_tool(tool, arguments):
+    """A development tool must know the subcommand and flags, and the paths must exist."""
+    subcommand = arguments[:1] if tool in ("asv", "ruff", "ray") else []
+    check_flags(arguments, usage_of("ray.scripts.scripts" if tool == "ray" else tool, *subcommand))
+    for path in (word for word in arguments if word.startswith(("tests/", "fastemb/"))):
+        assert (ROOT / path.partition("::")[0]).exists(), f"there is no {path}"
+
+
+def check_benchmark(module, arguments):
+    if module == "benchmarks":
+        run([sys.executable, "-m", module, *arguments, "--list"])
+    else:  # argparse checks the values that come before --help
+        check_flags(arguments, usage_of(module, *arguments))
+
+
+def check_script(arguments):
+    assert os.access(ROOT / ".ci/run", os.X_OK) and not arguments
+    run(["bash", "-n", ".ci/run"])
+
+
+def check_clone(arguments):
+    assert arguments[0] == "clone" and len(arguments) in (2, 3), "expected git clone URL [FOLDER]"
+
+
+def without_launcher(words):
+    """Drop variable settings, the program's folder and ``python -m``."""
+    while re.match(r"\w+=", words[0]):
+        words = words[1:]
+    words = [words[0].rpartition("bin/")[2], *words[1:]]
+    return words[2:] if re.fullmatch(r"python[\d.]*", words[0]) and "-m" in words[1:2] else words
+
+
+def light_check_for(tool):
+    if tool.split(".")[0] == "benchmarks":
+        return functools.partial(check_benchmark, tool)
+    if tool in ("asv", "pytest", "ruff", "mypy", "venv", "ray"):
+        return functools.partial(check_tool, tool)
+    checks = {"make": check_make, "pip": check_pip, "git": check_clone, ".ci/run": check_script}
+    return checks.get(tool)
+
+
+def runnable_part(script):
+    """Check the commands that cannot run here, and return the others."""
+    kept = []
+    for line in script.replace("\\\n", " ").splitlines():
+        try:
+            tool, *arguments = without_launcher(shlex.split(line, comments=True))
+        except (ValueError, IndexError):  # blank, a setting, or part of a longer command
+            kept.append(line)
+            continue
+        if check := light_check_for(tool):
+            assert not {"&&", "||", "|", ";"} & set(arguments), f"one command a line: {line}"
+            check(arguments)
+        else:
+            kept.append(line)
+    return "\n".join(kept).strip()
+
+
+def script_of(blocks):
+    """Return one program for a page, with each block on its own lines, for the tracebacks."""
+    lines = []
+    for language, line, code in blocks:
+        lines += [""] * (line + 1 - len(lines))
+        if language == "python":
+            lines += code.splitlines()
+        elif language != "sh":
+            assert language in DATA_FORMATS, f"line {line + 1}: nothing checks ```{language}"
+            DATA_FORMATS[language](code)
+        elif commands := runnable_part(code):
+            bash = ["bash", "-e", "-o", "pipefail", "-c", commands]
+            lines.append(f"__import__('subprocess').run({bash!r}, check=True)")
+    return "\n".join(lines)
+
+
+def ray_on_loopback(home, report_port):
+    """Return the settings that keep Ray from contacting anything but this machine."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{report_port}/",
+    }
+
+
+def run_page(text, folder):
+    script = script_of(blocks_of(text))
+    if not script.strip():
+        return
+    for package in OPTIONAL_IMPORT.findall(script):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"the page needs {package}")
+    programs, work = folder / "bin", folder / "work"
+    programs.mkdir()
+    work.mkdir()
+    for name, module in ("python", ""), ("python3", ""), ("fastemb", "-m fastemb"):
+        (programs / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {module} "$@"')
+        (programs / name).chmod(0o755)
+    (folder / "page.py").write_text(script)
+    paths = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    with socket.socket() as refuses_reports:
+        refuses_reports.bind(("127.0.0.1", 0))
+        port = refuses_reports.getsockname()[1]
+        ray = ray_on_loopback(folder, port) if re.search(r"\bray\b", script) else {}
+        run([sys.executable, folder / "page.py"], cwd=work, env=os.environ | paths | ray)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_of_the_page_runs(page, tmp_path):
+    run_page(page.read_text(), tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", FENCE.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_blocks_share_a_namespace_and_a_folder(tmp_path):
+    page = """
+```python
+word = "kept"
+open("in", "w").write(word)
+```
+1. In a list:
+   ```sh
+   make test
+   python -c "import fastemb" && cp in out
+   ```
+```python
+open("done", "w").write(word + open("out").read())
+```
+"""
+    run_page(page, tmp_path)
+    assert (tmp_path / "work" / "done").read_text() == "keptkept"
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "complaint"),
+    [
+        ("python", "1 / 0", "ZeroDivisionError"),
+        ("sh", "false | cat\ntrue", "CalledProcessError"),
+        ("sh", "make nothing", "nothing"),
+        ("sh", 'pip install ".[cli,nothing]"', "no extra"),
+        ("sh", ".venv/bin/python -m pip install --nothing .", "no flag"),
+        ("sh", "make test && false", "one command a line"),
+        ("", "anything", "nothing checks"),
+    ],
+)
+def test_a_wrong_block_fails(language, code, complaint, tmp_path):
+    with pytest.raises(AssertionError, match=complaint):
+        run_page(f"```{language}\n{code}\n```\n", tmp_path)
