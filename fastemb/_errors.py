@@ -1,0 +1,13 @@
+"""The package's own exceptions."""
+
+
+class FastembError(Exception):
+    """An operation that fastemb cannot carry out in the object's present state."""
+
+    __module__ = "fastemb"
+
+
+class CheckpointError(FastembError):
+    """A checkpoint is missing, damaged or does not fit; the message names the file and cause."""
+
+    __module__ = "fastemb"

@@ -1,0 +1,1 @@
+"""Numba kernels: arrays in, arrays out. They trust their arguments and never raise."""

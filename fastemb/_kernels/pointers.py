@@ -1,0 +1,148 @@
+"""Raw pointers, prefetches and atomics for kernels."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+Pointer: TypeAlias = Any
+"""A flat array outside a kernel, and the address of its first element inside one."""
+
+LINE = 64
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_WORD = ir.IntType(32)
+
+
+def inline(function: _Function) -> _Function:
+    """Make `function` callable from kernels, at no cost for the call."""
+    options = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
+    register_jitable(forceinline=True, _nrt=False, **options)(function)
+    return function
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _pointer_type(kind: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return types.CPointer(kind.dtype)
+    if isinstance(kind, types.BaseTuple):
+        members = [_pointer_type(member) for member in kind]
+        return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
+    return kind
+
+
+def _pointer_value(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return context.make_array(kind)(context, builder, value).data
+    if isinstance(kind, types.BaseTuple):
+        members = [
+            _pointer_value(context, builder, member, builder.extract_value(value, position))
+            for position, member in enumerate(kind)
+        ]
+        return context.make_tuple(builder, _pointer_type(kind), members)
+    return value
+
+
+@intrinsic
+def as_pointers(_: Any, value: Any) -> Any:
+    """Replace an array, or each array in nested tuples, by the address of its data."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _pointer_value(context, builder, value, arguments[0])
+
+    return _pointer_type(value)(value), generate
+
+
+@intrinsic
+def on_stack(_: Any, value: Any) -> Any:
+    """Copy `value` to the calling function's frame and return its address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        slot = cgutils.alloca_once(builder, context.get_data_type(value))
+        context.pack_value(builder, value, arguments[0], slot)
+        return slot
+
+    return types.CPointer(value)(value), generate
+
+
+@intrinsic
+def from_stack(_: Any, pointer: Any) -> Any:
+    """Read back what `on_stack` stored; Numba's own ``pointer[0]`` mishandles booleans."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.unpack_value(builder, pointer.dtype, arguments[0])
+
+    return pointer.dtype(pointer), generate
+
+
+@intrinsic
+def advance(_: Any, pointer: Any, count: Any) -> Any:
+    """Return the address `count` elements on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
+
+    return pointer(pointer, types.intp), generate
+
+
+@intrinsic
+def cast(_: Any, pointer: Any, dtype: Any) -> Any:
+    kind = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(kind))
+
+    return kind(pointer, dtype), generate
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, count: Any) -> Any:
+    """Start loading the cache line of ``pointer[count]``. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), cgutils.voidptr_t)
+        read, keep, data = _WORD(0), _WORD(3), _WORD(1)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+
+    return types.void(pointer, types.intp), generate
+
+
+@inline
+def prefetch_bytes(base: Pointer, start: int, size: int) -> None:
+    """Prefetch every line that `size` bytes from `start` touch; `base` begins a line."""
+    position = start & -LINE
+    while position < start + size:
+        prefetch(base, position)
+        position += LINE
+
+
+@intrinsic
+def move_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes; the two ranges may overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.raw_memmove(builder, *arguments, 1)
+
+    return types.void(target, source, types.intp), generate
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def apply(_: Any, pointer: Any, operand: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.atomic_rmw(operation, *arguments, "monotonic")
+
+        return pointer.dtype(pointer, pointer.dtype), generate
+
+    return apply
+
+
+# Each changes ``pointer[0]`` atomically and returns what it held before.
+fetch_add = _atomic("add")
+fetch_or = _atomic("or")
