@@ -1,0 +1,1 @@
+"""A table's state: the key index, and row records in memory or in a file."""
