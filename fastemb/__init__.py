@@ -1,1 +1,29 @@
+"""Fast, exact training of huge sparse embedding tables on CPUs."""
+
+from fastemb import init, optim, policies
+from fastemb._bags import Bags
+from fastemb._collection import Collection
+from fastemb._errors import CheckpointError, FastembError
+from fastemb._gradient_buffer import GradientBuffer
+from fastemb._rows import Rows
+from fastemb._sharding import shard_of
+from fastemb._table import Table
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Bags",
+    "CheckpointError",
+    "Collection",
+    "FastembError",
+    "GradientBuffer",
+    "Rows",
+    "Table",
+    "init",
+    "optim",
+    "policies",
+    "shard_of",
+]
+
+for _class in (Bags, Collection, GradientBuffer, Rows, Table):
+    _class.__module__ = __name__  # pickles then name the public module

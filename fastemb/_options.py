@@ -1,0 +1,66 @@
+"""A table's fixed options, checked."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+from fastemb._checks import MAX_DIM, check_bool, check_choice, check_int
+from fastemb._kernels.half import FORMATS
+from fastemb._store.store import Limits
+from fastemb.init import TruncatedNormal, _Initializer
+from fastemb.policies import LFU, LRU, TTL, MinCount
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `Table` that define it, apart from its optimizer."""
+
+    dim: int
+    initializer: Any
+    seed: int
+    check_finite: bool
+    dtype: str
+    admission: MinCount | None
+    eviction: LRU | LFU | TTL | None
+
+    def __post_init__(self) -> None:
+        dim = check_int("dim", self.dim, low=1, high=MAX_DIM)
+        default = TruncatedNormal(0.0, 1 / math.sqrt(dim))
+        vars(self).update(
+            dim=dim,
+            initializer=default if self.initializer is None else self.initializer,
+            seed=check_int("seed", self.seed, low=-(2**63), high=2**64 - 1),
+            check_finite=check_bool("check_finite", self.check_finite),
+            dtype=check_choice("dtype", _dtype_name(self.dtype), FORMATS),
+        )
+        for name, kind, expected in (
+            ("initializer", _Initializer, "one of fastemb.init's, such as init.Constant(0)"),
+            ("admission", MinCount | None, "policies.MinCount(n) or None"),
+            ("eviction", LRU | LFU | TTL | None, "policies.LRU, LFU or TTL, or None"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} must be {expected}; got {getattr(self, name)!r}")
+
+    @property
+    def signed_seed(self) -> int:
+        """The seed's 64 bits, as kernels take them."""
+        return (self.seed + 2**63) % 2**64 - 2**63
+
+    def limits(self) -> Limits:
+        limits = Limits() if self.eviction is None else self.eviction._limits()
+        if self.admission is None:
+            return limits
+        return limits._replace(min_count=self.admission.n, max_waiting=self.admission.max_keys)
+
+
+def _dtype_name(dtype: Any) -> Any:
+    """Accept NumPy's dtypes and scalar types as well as names."""
+    name = dtype.__name__ if isinstance(dtype, type) else getattr(dtype, "name", dtype)
+    return name if isinstance(name, str) else dtype
+
+
+def check_path(path: Any) -> str | None:
+    if not isinstance(path, str | bytes | os.PathLike | None):
+        raise TypeError(f"path must be a file's path or None, got {path!r}")
+    return None if path is None else os.fsdecode(path)

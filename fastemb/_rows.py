@@ -1,0 +1,90 @@
+"""Rows outside a table."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from numpy.typing import ArrayLike
+
+from fastemb._checks import Float32s, Int64s, as_floats, as_keys, check_int, check_shape
+
+
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Rows:
+    """What `Table.retrieve` returns and `Table.load` takes.
+
+    Attributes
+    ----------
+    keys : (n,) int64
+    values : (n, dim) float32
+    slots : dict of name to (n, width) float32
+        The optimizer's state.
+    step : int or None
+        The table's step count.
+    counts, last_steps : (n,) int64 or None
+        With a policy: each key's occurrences in steps, and the step of the latest.
+    waiting : Rows or None
+        With `MinCount`: the counts of keys not yet admitted. Its `values` have no columns.
+    """
+
+    keys: Int64s
+    values: Float32s
+    slots: dict[str, Float32s]
+    step: int | None
+    counts: Int64s | None
+    last_steps: Int64s | None
+    waiting: "Rows | None"
+
+    def __init__(
+        self,
+        *,
+        keys: ArrayLike,
+        values: ArrayLike,
+        slots: Mapping[str, ArrayLike] | None = None,
+        step: int | None = None,
+        counts: ArrayLike | None = None,
+        last_steps: ArrayLike | None = None,
+        waiting: "Rows | None" = None,
+    ) -> None:
+        flat = as_keys("keys", keys)
+        if flat.ndim != 1:
+            raise ValueError(f"keys must be 1-D, got shape {flat.shape}")
+        if not isinstance(slots, Mapping | None):
+            raise TypeError(f"slots must map names to arrays, got {type(slots).__name__}")
+        if not isinstance(waiting, Rows | None):
+            raise TypeError(f"waiting must be Rows or None, got {type(waiting).__name__}")
+        vars(self).update(
+            keys=flat,
+            values=_as_matrix("values", values, len(flat)),
+            slots={
+                name: _as_matrix(f"slots[{name!r}]", slot, len(flat))
+                for name, slot in (slots or {}).items()
+            },
+            step=None if step is None else check_int("step", step),
+            counts=_as_tally("counts", counts, len(flat)),
+            last_steps=_as_tally("last_steps", last_steps, len(flat)),
+            waiting=waiting,
+        )
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+
+def _as_matrix(name: str, values: ArrayLike, rows: int) -> Float32s:
+    array = as_floats(name, values)
+    if array.shape == (rows,) == (0,):
+        return array.reshape(0, 0)
+    if array.ndim != 2 or len(array) != rows:
+        raise ValueError(
+            f"{name} must have shape ({rows}, width), a row for each key; got {array.shape}"
+        )
+    return array
+
+
+def _as_tally(name: str, values: ArrayLike | None, rows: int) -> Int64s | None:
+    if values is None:
+        return None
+    array = as_keys(name, values)
+    check_shape(name, array, (rows,), "one for each key")
+    if rows and array.min() < 0:
+        raise ValueError(f"{name} must not be negative, got {array.min()} at {array.argmin()}")
+    return array

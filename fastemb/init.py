@@ -1,0 +1,79 @@
+"""Initializers. A row's first value depends on the table's seed, the key and the column alone."""
+
+import dataclasses as _dataclasses
+
+import numpy as _np
+
+from fastemb import _checks
+from fastemb._kernels import initialize as _kernel
+
+__all__ = ["Constant", "Normal", "TruncatedNormal", "Uniform"]
+
+
+class _Initializer:
+    def _start(self, seed: int) -> _kernel.Start:
+        raise NotImplementedError
+
+    def _check(self, name: str, **limits: float) -> None:
+        vars(self)[name] = _checks.check_real(name, getattr(self, name), infinite=False, **limits)
+
+
+def _start(kind: int, offset: float, scale: float, ceiling: float, seed: int) -> _kernel.Start:
+    return _kernel.Start(kind, _np.float32(offset), _np.float32(scale), _np.float32(ceiling), seed)
+
+
+@_dataclasses.dataclass(frozen=True)
+class Constant(_Initializer):
+    """Every column starts at `value`."""
+
+    value: float
+
+    def __post_init__(self) -> None:
+        self._check("value")
+
+    def _start(self, seed: int) -> _kernel.Start:
+        return _start(_kernel.CONSTANT, self.value, 0, self.value, seed)
+
+
+@_dataclasses.dataclass(frozen=True)
+class Uniform(_Initializer):
+    """Uniform from `low` up to, but not including, `high`."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        self._check("low")
+        self._check("high", low=self.low)
+        _checks.check_real("high - low", self.high - self.low)
+
+    def _start(self, seed: int) -> _kernel.Start:
+        ceiling = float(_np.nextafter(_np.float32(self.high), _np.float32(self.low)))
+        return _start(_kernel.UNIFORM, self.low, self.high - self.low, ceiling, seed)
+
+
+@_dataclasses.dataclass(frozen=True)
+class _Bell(_Initializer):
+    mean: float
+    std: float
+
+    def __post_init__(self) -> None:
+        self._check("mean")
+        self._check("std", low=0)
+        _checks.check_real("abs(mean) + 6 * std", abs(self.mean) + 6 * self.std)
+
+
+@_dataclasses.dataclass(frozen=True)
+class Normal(_Bell):
+    """Normal. With 24 random bits a value, it reaches 5.4 `std` from `mean`."""
+
+    def _start(self, seed: int) -> _kernel.Start:
+        return _start(_kernel.NORMAL, self.mean, self.std, _np.inf, seed)
+
+
+@_dataclasses.dataclass(frozen=True)
+class TruncatedNormal(_Bell):
+    """Normal, kept within two `std` of `mean`; as in TensorFlow, `std` is that before the cut."""
+
+    def _start(self, seed: int) -> _kernel.Start:
+        return _start(_kernel.TRUNCATED_NORMAL, self.mean, self.std, _np.inf, seed)

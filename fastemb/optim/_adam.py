@@ -1,0 +1,74 @@
+"""Adam."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastemb.optim._base import Floats, Optimizer, Slot, Slots, Step, Vector, bounded
+from fastemb.optim._maths import divide
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), where ``t`` is the table's step count::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g * g
+        r = learning_rate * sqrt(1 - beta2**t) / (1 - beta1**t)
+        w -= r * m / (sqrt(v) + epsilon)
+
+    Parameters
+    ----------
+    lazy_adam : bool
+        If false, every row in the table takes every step, absent keys with ``g = 0``.
+    sum_inside_sqrt : bool
+        Divide by ``sqrt(v + epsilon**2)`` instead.
+    bias_correction : bool
+        If false, ``r = learning_rate``, as on a TPU.
+
+    Examples
+    --------
+    >>> from fastemb import Table, init
+    >>> table = Table(1, optimizer=Adam(0.5), initializer=init.Constant(0))
+    >>> table.apply_gradients([7, 7], [[1], [2]])  # one step with g = 3
+    >>> round(table.lookup(7).item(), 4)
+    -0.5
+    """
+
+    beta1: float = bounded(0.9, low=0, below=1)
+    beta2: float = bounded(0.999, low=0, below=1)
+    epsilon: float = bounded(1e-8, above=0)
+    lazy_adam: bool = True
+    sum_inside_sqrt: bool = False
+    bias_correction: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.lazy_adam and not self.use_gradient_accumulation:
+            raise ValueError("lazy_adam=False needs use_gradient_accumulation=True")
+
+    @property
+    def _updates_every_row(self) -> bool:
+        return not self.lazy_adam
+
+    def slots(self) -> tuple[Slot, ...]:
+        return Slot("momenta"), Slot("velocities")
+
+    def coefficients(self, step: Step) -> Floats:
+        rate = step.learning_rate
+        if self.bias_correction:
+            rate *= math.sqrt(1 - self.beta2**step.number) / (1 - self.beta1**step.number)
+        betas = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2
+        epsilons = (self.epsilon**2, 0) if self.sum_inside_sqrt else (0, self.epsilon)
+        return rate, *betas, *epsilons
+
+    @staticmethod
+    def update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats) -> None:
+        momenta, velocities = slots
+        rate, beta1, rest1, beta2, rest2, inside, outside = coefficients
+        for j in range(row.size):
+            g = grad[j]
+            momenta[j] = m = beta1 * momenta[j] + rest1 * g
+            velocities[j] = v = beta2 * velocities[j] + rest2 * g * g
+            row[j] -= divide(rate * m, np.sqrt(v + inside) + outside)

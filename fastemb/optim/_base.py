@@ -1,0 +1,116 @@
+"""The optimizer base class and the value types that its hooks use."""
+
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+from fastemb._checks import MAX_DIM, Float32s, check_bool, check_int, check_real
+
+Vector: TypeAlias = Float32s
+Slots: TypeAlias = tuple[Vector, ...]
+Floats: TypeAlias = tuple[float, ...]
+
+
+def bounded(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+    """Declare a real-valued setting, with the limits that `check_real` takes."""
+    return dataclasses.field(default=default, metadata={"limits": limits})
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that an optimizer keeps with each row: `width` floats, by default `dim`, at `fill`."""
+
+    name: str
+    _: KW_ONLY
+    width: int | None = None
+    fill: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a slot's name must be a string, got {self.name!r}")
+        if not self.name:
+            raise ValueError("a slot's name must not be empty")
+        width = None if self.width is None else check_int("width", self.width, low=1, high=MAX_DIM)
+        vars(self).update(width=width, fill=check_real("fill", self.fill))
+
+
+@dataclass(frozen=True)
+class Step:
+    """The step about to be taken: its `number`, from 1, and its `learning_rate`."""
+
+    number: int
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Settings that all optimizers share, and the three hooks that make one.
+
+    For each distinct key, a step sums its gradients, clips the sum, decays the row, calls
+    `update_row` and clips the row.
+
+    Parameters
+    ----------
+    learning_rate : float
+        Used by steps that are not given their own.
+    use_gradient_accumulation : bool
+        If false, a key's gradients are not summed but applied one by one, in batch order.
+    clip_weight_min, clip_weight_max : float or None
+        Limits for each element of an updated row.
+    clip_gradient_min, clip_gradient_max : float or None
+        Limits for each element of the summed gradient.
+    weight_decay_factor : float or None
+        ``w -= weight_decay_factor * w`` before the rule, on updated rows only.
+    multiply_weight_decay_factor_by_learning_rate : bool
+        Scale that factor by the step's learning rate.
+    """
+
+    learning_rate: float = bounded(low=0)
+    _: KW_ONLY
+    use_gradient_accumulation: bool = True
+    clip_weight_min: float | None = bounded(None, infinite=True)
+    clip_weight_max: float | None = bounded(None, infinite=True)
+    clip_gradient_min: float | None = bounded(None, infinite=True)
+    clip_gradient_max: float | None = bounded(None, infinite=True)
+    weight_decay_factor: float | None = bounded(None, low=0)
+    multiply_weight_decay_factor_by_learning_rate: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name, None)
+            if "limits" in field.metadata and not (value is None and field.default is None):
+                vars(self)[field.name] = check_real(field.name, value, **field.metadata["limits"])
+            elif isinstance(field.default, bool):
+                vars(self)[field.name] = check_bool(field.name, value)
+        _check_range("clip_weight", self.clip_weight_min, self.clip_weight_max)
+        _check_range("clip_gradient", self.clip_gradient_min, self.clip_gradient_max)
+        clips = self.clip_gradient_min is not None or self.clip_gradient_max is not None
+        if clips and not self.use_gradient_accumulation:
+            raise ValueError(
+                "clip_gradient_min and clip_gradient_max act on a key's summed gradient, "
+                "so they need use_gradient_accumulation=True"
+            )
+
+    def slots(self) -> tuple[Slot, ...]:
+        """Return the state to keep with each row."""
+        return ()
+
+    def coefficients(self, step: Step) -> Floats:
+        """Return the numbers that `update_row` needs. Runs in Python, once a step."""
+        return (step.learning_rate,)
+
+    @staticmethod
+    def update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats) -> None:
+        """Update `row` and its `slots` in place. Numba compiles this; everything is float32."""
+        raise NotImplementedError
+
+    @property
+    def _updates_every_row(self) -> bool:
+        return False
+
+
+def _check_range(name: str, low: float | None, high: float | None) -> None:
+    if low == float("inf") or high == float("-inf"):
+        raise ValueError(f"{name}_min ({low}) and {name}_max ({high}) leave no finite value")
+    if low is not None and high is not None and low > high:
+        raise ValueError(f"{name}_min ({low}) must not be above {name}_max ({high})")
