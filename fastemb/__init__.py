@@ -5,6 +5,7 @@ from fastemb._bags import Bags
 from fastemb._collection import Collection
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._gradient_buffer import GradientBuffer
+from fastemb._hash_keys import hash_keys
 from fastemb._rows import Rows
 from fastemb._sharding import shard_of
 from fastemb._table import Table
@@ -19,6 +20,7 @@ __all__ = [
     "GradientBuffer",
     "Rows",
     "Table",
+    "hash_keys",
     "init",
     "optim",
     "policies",

@@ -1,0 +1,155 @@
+"""XXH64, after Yann Collet's specification, and the UTF-8 encoding that feeds it."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from fastemb._kernels.launch import kernel
+from fastemb._kernels.pointers import Pointer, inline
+
+_u = np.uint64
+_P1 = _u(0x9E3779B185EBCA87)
+_P2 = _u(0xC2B2AE3D27D4EB4F)
+_P3 = _u(0x165667B19E3779F9)
+_P4 = _u(0x85EBCA77C2B2AE63)
+_P5 = _u(0x27D4EB2F165667C5)
+
+
+@intrinsic(prefer_literal=True)
+def _load(_: Any, data: Any, at: Any, size: Any) -> Any:
+    """Read ``size`` unaligned bytes as one number. Numba's targets are all little-endian."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(8 * size.literal_value)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), word.as_pointer())
+        return builder.zext(builder.load(address, align=1), ir.IntType(64))
+
+    return types.uint64(data, types.int64, size), generate
+
+
+@inline
+def _rotate(value: Any, bits: int) -> Any:
+    return value << _u(bits) | value >> _u(64 - bits)
+
+
+@inline
+def _round(lane: Any, word: Any) -> Any:
+    return _rotate(lane + word * _P2, 31) * _P1
+
+
+@inline
+def _hash_stripes(data: Pointer, start: int, end: int, seed: Any) -> Any:
+    a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
+    for at in range(start, end, 32):
+        a = _round(a, _load(data, at, 8))
+        b = _round(b, _load(data, at + 8, 8))
+        c = _round(c, _load(data, at + 16, 8))
+        d = _round(d, _load(data, at + 24, 8))
+    state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+    for lane in (a, b, c, d):
+        state = (state ^ _round(_u(0), lane)) * _P1 + _P4
+    return state
+
+
+@inline
+def _load_tail(data: Pointer, size: int, at: int) -> Any:
+    """Read 8 bytes, or as many as ``data`` still has."""
+    if at + 8 <= size:
+        return _load(data, at, 8)
+    word = _u(0)
+    for byte in range(size - at):
+        word |= _load(data, at + byte, 1) << _u(8 * byte)
+    return word
+
+
+@inline
+def _pick(bit: int, if_one: Any, if_zero: Any) -> Any:
+    return if_zero ^ (if_zero ^ if_one) & _u(-bit)
+
+
+@inline
+def _hash_tail(state: Any, word: Any, size: int) -> Any:
+    """Mix in the low ``size`` bytes of ``word``, at most 7.
+
+    Every step is computed and the right one is picked, since sizes defeat branch prediction.
+    """
+    with_four = _rotate(state ^ (word & _u(0xFFFFFFFF)) * _P1, 23) * _P2 + _P3
+    state = _pick(size >> 2, with_four, state)
+    word >>= _u(8 * (size & 4))
+    one = _rotate(state ^ (word & _u(0xFF)) * _P5, 11) * _P1
+    two = _rotate(one ^ (word >> _u(8) & _u(0xFF)) * _P5, 11) * _P1
+    three = _rotate(two ^ (word >> _u(16) & _u(0xFF)) * _P5, 11) * _P1
+    return _pick(size >> 1 & 1, _pick(size & 1, three, two), _pick(size & 1, one, state))
+
+
+@kernel
+def hash_spans(
+    _task: int,
+    count: int,
+    data: Pointer,
+    size: int,
+    starts: Pointer,
+    ends: Pointer,
+    seed: int,
+    out: Pointer,
+    failed: Pointer,
+) -> None:
+    """Set ``out[i]`` to the hash of ``data[starts[i]:ends[i]]``, or fail at a span outside it."""
+    for i in range(count):
+        at, end = starts[i], ends[i]
+        if not 0 <= at <= end <= size:
+            failed[0] = i
+            return
+        length = end - at
+        state = _u(seed) + _P5
+        if length >= 32:
+            tail = end - length % 32
+            state, at = _hash_stripes(data, at, tail, _u(seed)), tail
+        state += _u(length)
+        while at + 8 <= end:
+            state = _rotate(state ^ _round(_u(0), _load(data, at, 8)), 27) * _P1 + _P4
+            at += 8
+        if length == 0 or at < end:
+            state = _hash_tail(state, _load_tail(data, size, at), end - at)
+        state = (state ^ state >> _u(33)) * _P2
+        state = (state ^ state >> _u(29)) * _P3
+        out[i] = state ^ state >> _u(32)
+
+
+@kernel
+def encode_utf8(
+    _task: int,
+    count: int,
+    width: int,
+    points: Pointer,
+    data: Pointer,
+    offsets: Pointer,
+    failed: Pointer,
+) -> None:
+    """Pack rows of code points, less their trailing zeros, or fail at one that is not Unicode."""
+    at = 0
+    offsets[0] = 0
+    for row in range(count):
+        length = width
+        while length and points[row * width + length - 1] == 0:
+            length -= 1
+        for column in range(length):
+            point = np.int64(points[row * width + column])
+            if point < 0x80:
+                data[at] = point
+                at += 1
+                continue
+            if point > 0x10FFFF or 0xD800 <= point <= 0xDFFF:
+                failed[0] = row
+                return
+            following = 1 + (point >= 0x800) + (point >= 0x10000)
+            data[at] = (0xFF80 >> following) & 0xFF | point >> 6 * following
+            for byte in range(following):
+                data[at + following - byte] = 0x80 | (point >> 6 * byte) & 0x3F
+            at += 1 + following
+        offsets[row + 1] = at
