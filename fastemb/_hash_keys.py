@@ -78,7 +78,7 @@ def _hash_numpy(array: NDArray[Any], seed: int) -> Int64s:
         starts = np.arange(array.size) * size
         return _hash_spans(array.view(np.uint8), starts, starts + np.strings.str_len(array), seed)
     if kind == "U":
-        native = np.require(array, array.dtype.newbyteorder("="), "CA")
+        native = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
         data, offsets = np.empty(array.nbytes, np.uint8), np.empty(array.size + 1, np.int64)
         failed = np.full(1, -1)
         encode_utf8(1, 1, array.size, size // 4, native.view(np.uint32), data, offsets, failed)

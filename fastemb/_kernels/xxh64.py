@@ -139,7 +139,7 @@ def encode_utf8(
         while length and points[row * width + length - 1] == 0:
             length -= 1
         for column in range(length):
-            point = np.int64(points[row * width + column])
+            point = points[row * width + column]
             if point < 0x80:
                 data[at] = point
                 at += 1

@@ -1,0 +1,60 @@
+"""The ``fastemb`` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import fastemb
+from fastemb.cli import _interrupt, _predict, _train
+from fastemb.cli._errors import CommandError
+
+__all__ = ["main"]
+
+_FAILED, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. ``argv`` defaults to ``sys.argv[1:]``."""
+    try:
+        args = _build_parser().parse_args(argv)
+    except SystemExit as stop:  # after --help, --version or a usage error
+        return int(stop.code or 0)
+    try:
+        with _interrupt.watch():
+            args.run(args)
+            sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        print("; ".join(("fastemb: interrupted", *interrupt.args)), file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Stop Python from flushing again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (CommandError, fastemb.FastembError, OSError, MemoryError, ValueError) as error:
+        print(f"fastemb: error: {' '.join(_describe(error).splitlines())}", file=sys.stderr)
+        return _FAILED
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}".removesuffix(": ")
+    return str(error)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_USAGE, f"fastemb: error: {message} (see {self.prog} --help)\n")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fastemb", description="Train and manage huge sparse embedding tables.")
+    parser.add_argument("--version", action="version", version=f"fastemb {fastemb.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _train.add_command(commands)
+    _predict.add_command(commands)
+    return parser

@@ -1,0 +1,179 @@
+"""Guesses the delimiter, the header and any title lines from the start of a file."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from fastemb.cli._errors import line_error
+from fastemb.cli._reading.cells import split
+from fastemb.cli._reading.values import fold, is_number, parse_label
+
+MAX_COLUMNS = 10_000
+DELIMITERS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|", "space": " "}
+
+_SAMPLE_ROWS = 100
+_SAMPLE_CELLS = 20_000
+Row = list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """What the user says about the files. None leaves it to be guessed."""
+
+    delimiter: str | None = None
+    header: bool | None = None
+    skip_lines: int | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    quotes: bool = True
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    width: int
+    names: Row | None
+    data_line: int  # the first line that may hold a row
+    title_lines: int  # lines passed over on a guess
+    sample: list[Row]  # the first rows of data
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """The first rows as one delimiter splits them."""
+
+    delimiter: str
+    rows: list[Row]
+    lines: list[int]  # where each row starts, and then where the next may
+    width: int  # the commonest
+
+    def full_rows(self, start: int = 0) -> list[Row]:
+        return [row for row in self.rows[start:] if len(row) == self.width]
+
+
+def guess_layout(path: str, start: bytes, line: int, stated: Format, names: set[str]) -> Layout:
+    """Find the layout of text that begins on ``line``. A header would hold one of ``names``."""
+    delimiters = stated.delimiter or ",\t;|"
+    if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', start, re.IGNORECASE):  # for Excel
+        start, line = start[hint.end() :], line + 1
+        delimiters = stated.delimiter or hint[1].decode()
+    samples = [_sample(path, start, line, mark, stated.quotes) for mark in delimiters]
+    sample = _likeliest(path, samples, names)
+    if not sample.rows:
+        return Layout(sample.delimiter, 0, None, line, 0, [])
+
+    may_skip = stated.skip_lines is None
+    header = None if stated.header is False else _find_header(sample, names, may_skip)
+    first = header
+    if first is None:
+        first = _count_titles(sample) if may_skip else 0
+        header = first if stated.header else None
+    data = first if header is None else first + 1
+    width = sample.width if header is None else len(sample.rows[header])
+    return Layout(
+        sample.delimiter,
+        width,
+        None if header is None else sample.rows[header],
+        sample.lines[data],
+        sample.lines[first] - line if first else 0,
+        [row for row in sample.rows[data:] if len(row) == width],
+    )
+
+
+def _sample(path: str, start: bytes, line: int, delimiter: str, quotes: bool) -> _Sample:
+    result = split(start, delimiter, quotes=quotes, first_line=line)
+    cells = result.cells
+    widths = cells.widths[:_SAMPLE_ROWS].tolist()
+    # Among equally common widths the greater wins: titles are narrower than tables.
+    width = max(Counter(widths).items(), key=lambda item: item[::-1], default=(0, 0))[0]
+    if width > MAX_COLUMNS:
+        where = int(cells.lines[widths.index(width)])
+        raise line_error(path, where, f"{width:,} columns, above the limit of {MAX_COLUMNS:,}")
+    rows = cells.rows(min(_SAMPLE_ROWS, max(10, _SAMPLE_CELLS // max(width, 1))))
+    lines = [*cells.lines[: len(rows) + 1].tolist(), result.next_line]
+    return _Sample(delimiter, rows, lines, width)
+
+
+def _likeliest(path: str, samples: list[_Sample], names: set[str]) -> _Sample:
+    def evidence(sample: _Sample) -> tuple[bool, bool, bool, float]:
+        rows = sample.full_rows()
+        columns = zip(*rows[-10:], strict=True)
+        return (
+            sample.width != 1,  # 0 is a fault in the first row, which reading it will name
+            any(_holds_name(row, names) for row in sample.rows[:10]),
+            any(_mostly_labels(column) for column in columns),
+            len(rows) / max(len(sample.rows), 1),
+        )
+
+    scores = [evidence(sample) for sample in samples]
+    best = [sample for sample, score in zip(samples, scores, strict=True) if score == max(scores)]
+    if len(best) > 1 and best[0].width > 1:
+        marks = " and ".join(repr(sample.delimiter) for sample in best)
+        raise line_error(path, best[0].lines[0], f"both {marks} split the rows; pass --delimiter")
+    return best[0]
+
+
+def _mostly_labels(column: tuple[str, ...]) -> bool:
+    return 2 * sum(parse_label(cell) is not None for cell in column) >= len(column)
+
+
+def _holds_name(row: Row, names: set[str]) -> bool:
+    return any(fold(cell) in names for cell in row)
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or parse_label(cell) is not None
+
+
+def _find_header(sample: _Sample, names: set[str], may_skip: bool) -> int | None:
+    """Return the row that names the columns: the last such row above the data."""
+    header = None
+    for index, row in enumerate(sample.rows if may_skip else sample.rows[:1]):
+        if _is_title(row, sample.width):
+            continue
+        if len(row) >= 5 and row == [str(number) for number in range(len(row))]:
+            return index  # what pandas writes for columns without names
+        below = sample.full_rows(index + 1)
+        for_header, for_data = _votes(row, below)
+        named = [position for position, cell in enumerate(row) if fold(cell) in names]
+        columns = list(zip(*below[:10], strict=True))
+        names_labels = any(_mostly_labels(columns[p]) for p in named if p < len(columns))
+        fits = abs(len(row) - sample.width) <= 1  # off by one: a header, to be reported as ragged
+        if named and fits and (names_labels or for_header + len(named) > for_data):
+            return index
+        if len(row) == sample.width:
+            if for_header <= for_data:
+                break
+            header = index
+    return header
+
+
+def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
+    """Count the cells that look like names, and those that look like data."""
+    for_header = for_data = 0
+    for position, cell in enumerate(row):
+        column = [other[position] for other in below if position < len(other)]
+        if not cell:
+            continue
+        if _is_value(cell) or column.count(cell) > 1:
+            for_data += 1
+        elif filled := [other for other in column if other][-10:]:
+            for_header += 2 * sum(map(_is_value, filled)) > len(filled)
+        else:
+            for_header += not below
+    return for_header, for_data
+
+
+def _is_title(row: Row, width: int) -> bool:
+    """Tell a comment or a lone phrase from a row of data, even a ragged one."""
+    filled = [cell for cell in row if cell]
+    if len(row) == width and width < 3:
+        return False
+    if row[0].startswith("#") and len(row) != width:
+        return True
+    return len(filled) == 1 and not _is_value(filled[0])
+
+
+def _count_titles(sample: _Sample) -> int:
+    titles = (_is_title(row, sample.width) for row in sample.rows)
+    return next((index for index, title in enumerate(titles) if not title), 0)

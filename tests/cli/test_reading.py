@@ -1,0 +1,213 @@
+"""Every way of saving a log gives the keys and labels of the clean file."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import math
+import random
+
+import numpy as np
+import pytest
+
+from fastemb.cli._reading import text
+from fastemb.cli._reading.cells import COMPLETE, split
+from fastemb.cli._reading.columns import Choice
+from fastemb.cli._reading.layout import Format
+from fastemb.cli._reading.log import FileLog
+from tests.cli.logs import HEADER, ROWS, as_text, changed
+
+TABLE = [HEADER, *ROWS]
+CLEAN, BARE = as_text(TABLE), as_text(ROWS)
+SEMICOLONS = {"delimiter": ";"}
+
+
+def read(*paths, label=None, numeric="2", ignore=None, **stated):
+    choice = Choice(label=label, numeric=numeric, ignore=ignore)
+    log = FileLog(paths, Format(**stated), choice, labelled=True)
+    rows = [
+        row
+        for block in log.blocks()
+        for row in zip(block.labels.tolist(), block.keys.tolist(), strict=True)
+    ]
+    assert log.count_rows() == len(rows)
+    return rows
+
+
+def with_labels(no, yes):
+    return [HEADER, *changed(0, {"0": no, "1": yes}.get)]
+
+
+def with_prices(**spellings):
+    return [HEADER, *changed(2, lambda price: spellings.get(price, price))]
+
+
+SAME = {
+    "no header": BARE,
+    "tabs": as_text(TABLE, delimiter="\t"),
+    "semicolons": as_text(TABLE, **SEMICOLONS),
+    "semicolons, no header": as_text(ROWS, **SEMICOLONS),
+    "pipes": as_text(TABLE, delimiter="|"),
+    "excel hint": "sep=;\r\n" + as_text(TABLE, **SEMICOLONS),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in members": gzip.compress(CLEAN.encode()[:99]) + gzip.compress(CLEAN.encode()[99:]),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "byte-order mark": "\ufeff" + BARE,
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 gzipped": gzip.compress(("\ufeff" + BARE).encode("utf-16-be")),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN[:-1],
+    "all quoted": as_text(TABLE, quoting=csv.QUOTE_ALL),
+    "padded cells": [[f" {cell} " for cell in row] for row in TABLE],
+    "blank rows": [[], [""] * 5, HEADER, [], *ROWS[:9], [""] * 5, ["  "], [""], *ROWS[9:], [], []],
+    "many blank rows first": "\n" * 70_000 + CLEAN,
+    "title": "Clicks, by day\n\n" + CLEAN,
+    "padded title": "March report,,,,\n,,,,\n" + CLEAN,
+    "title, no header": "March report\n" + BARE,
+    "numbers as names": [["click", "2021", "2022", "2023", "2024"], *ROWS],
+    "comments": "# Exported: 1 May, 10:00\n# Source: ads\n" + BARE,
+    "group names": [["Outcome", "Who", "", "Where", ""], *TABLE],
+    "trailing delimiter": [[*row, ""] for row in TABLE],
+    "trailing delimiter, no header": [[*row, ""] for row in ROWS],
+    "numbered header": [list("01234"), *ROWS],
+    "labels -1/1": with_labels("-1", "+1"),
+    "labels 1.0": with_labels("0.0", "1.000"),
+    "labels true/false": with_labels("False", "TRUE"),
+    "labels yes/no, no header": with_labels("no", "Yes")[1:],
+    "floats": with_prices(**{"2": "2.0", "3": "3.00", "1382": "1.382E+3", "-1": "-1.0"}),
+    "missing numbers": with_prices(**{"": "NaN"}),
+    "thousands": with_prices(**{"250000": "250,000.00", "1382": "1\xa0382"}),
+    "decimal commas": as_text(with_prices(**{"0.5": "0,5", "12.5": "12,50"}), **SEMICOLONS),
+    "ids as floats": [HEADER, *changed(4, lambda note: note.replace("7", "7.0"))],
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_forms_of_one_log(form, write, clean):
+    assert read(write(SAME[form])) == read(clean)
+
+
+@pytest.mark.parametrize("form", ["crlf", "utf-16", "all quoted", "blank rows", "title"])
+@pytest.mark.parametrize("size", [7, 501])
+def test_block_edges_fall_anywhere(form, size, write, clean, monkeypatch):
+    expected = read(clean)
+    monkeypatch.setattr(text, "BLOCK_BYTES", size)
+    assert read(write(SAME[form])) == expected
+
+
+def test_keys_never_change(write):
+    assert read(write("1,ab,1382\n0,,-1\n0,ab,\n")) == [
+        (True, [-6439768989749888874, 1813466720665320089]),
+        (False, [3454589281109694414, 1813466720665318937]),
+        (False, [-6439768989749888874, 1813466720665320036]),
+    ]
+
+
+def test_a_key_is_a_column_and_a_text(clean):
+    rows = read(clean, numeric=None)
+    assert [label for label, _ in rows] == [row[0] == "1" for row in ROWS]
+    cells = [(column, cell) for row in ROWS for column, cell in enumerate(row[1:])]
+    keys = [key for _, row in rows for key in row]
+    assert len(set(zip(cells, keys, strict=True))) == len(set(cells)) == len(set(keys))
+
+
+def test_numbers_share_a_key_only_within_a_bucket(write):
+    numbers = [*range(-9, 5000), *(7**power for power in range(5, 40))]
+    keys = [row[0] for _, row in read(write([[1, n] for n in numbers]), numeric="1")]
+    buckets = [n if n <= 2 else f"b{int(math.log(n) ** 2)}" for n in numbers]
+    assert len(set(zip(buckets, keys, strict=True))) == len(set(buckets)) == len(set(keys))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_splitting_matches_the_csv_module(seed):
+    rng = random.Random(seed)
+    rows = [
+        ["".join(rng.choices('ab,;\t" \né', k=rng.choice([0, 1, 3, 15, 16, 40]))) for _ in range(n)]
+        for n in rng.choices(range(5), k=300)
+    ]
+    rows += [["x" * length] * 2 for length in range(70)]
+    delimiter = ",;\t"[seed]
+    result = split(as_text(rows, delimiter=delimiter).encode(), delimiter)
+    trimmed = [[cell.strip(" \t") for cell in row] for row in rows]
+    assert result.status == COMPLETE
+    assert result.cells.rows(len(rows)) == [row for row in trimmed if any(row)]
+
+
+def test_columns_by_name_in_any_case_and_by_range(write, clean):
+    shouted = write([["CLICK ", "User ID", "Price", "Site", "Note"], *ROWS])
+    expected = read(clean, ignore="1,3-4")
+    assert read(shouted, label="click", numeric="price", ignore="user_id, site-note") == expected
+    assert read(shouted, label=None, ignore="1,3,4") == expected
+
+
+def test_a_saved_index_is_no_feature(write, clean):
+    indexed = write([["", *HEADER], *([n, *row] for n, row in enumerate(ROWS))])
+    assert read(indexed, label="click", numeric="price") == read(clean)
+
+
+def test_several_files_are_matched_by_name_or_position(write, clean):
+    first = write(TABLE[:100], "a.csv")
+    second = write(as_text([row[::-1] for row in [HEADER, *ROWS[99:200]]], **SEMICOLONS), "b.csv")
+    third = write(gzip.compress(as_text(ROWS[200:], delimiter="\t").encode()), "c.gz")
+    assert read(first, second, third) == read(clean)
+
+
+def test_a_last_column_that_fills_late_is_kept(write):
+    early, late = "1,a,5,\n" * 200_000, "0,b,5,x\n"
+    assert len(read(write(early + late))[0][1]) == 3
+    assert len(read(write(early[:70], "a.csv"), write(late, "b.csv"))[0][1]) == 3
+
+
+def test_flags_override_guesses(write, clean):
+    expected = read(clean)
+    assert read(write('a,b,c,d,e\n"1" 2\n' + CLEAN), skip_lines=2) == expected
+    assert read(write([["1", "2", "3", "4", "5"], *ROWS]), header=True) == expected
+    assert read(write(as_text(TABLE, delimiter=" ", quoting=1)), delimiter=" ") == expected
+    assert read(write(CLEAN.encode("gb18030")), encoding="gb18030") == expected
+    assert read(write(with_prices(**{"1382": "1,382"})), decimal=".") == expected
+    german = with_prices(**{"1382": "1.382", "0.5": "0,5", "12.5": "12,500"})
+    assert read(write(german), decimal=",") == expected
+    assert len(read(write("0,1,2,3,4\n1,1,2,3,4\n"), header=False)) == 2
+    assert read(write('1,"a,5\n0,b",6\n'), quotes=False) == read(write('1,"""a",5\n0,b",6\n'))
+
+
+def typed_table(pa):
+    click, user, price, site, note = zip(*ROWS, strict=True)
+    columns = [
+        pa.array([cell == "1" for cell in click]),
+        pa.array(map(int, user), pa.uint64()),
+        pa.array([float(cell or "nan") for cell in price]),
+        pa.array(site).dictionary_encode(),
+        pa.array([cell.encode() or None for cell in note]),
+    ]
+    return pa.table(columns, names=HEADER)
+
+
+@pytest.mark.parametrize("form", ["typed", "text", "blank rows", "gzipped", "pandas index", "list"])
+def test_parquet_reads_as_its_csv_does(form, write, clean):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    table, saved = typed_table(pa), io.BytesIO()
+    if form == "text":
+        table = pa.table(list(zip(*ROWS, strict=True)), names=HEADER)
+    if form == "blank rows":
+        table = table.take(pa.array([None, *range(len(ROWS)), None]))
+    if form == "pandas index":
+        table = table.append_column("__index_level_0__", pa.array(np.arange(len(ROWS))))
+    if form == "list":
+        table = table.append_column("tags", pa.array([[1]] * len(ROWS)))
+    pyarrow.parquet.write_table(table, saved, row_group_size=70)
+    path = write(gzip.compress(saved.getvalue()) if form == "gzipped" else saved.getvalue())
+    assert read(path, ignore="tags" if form == "list" else None) == read(clean)
+
+
+def test_zstandard(write, clean):
+    import pyarrow as pa
+
+    assert read(write(pa.compress(CLEAN.encode(), "zstd", asbytes=True))) == read(clean)

@@ -1,0 +1,119 @@
+"""--save, --resume, predict and Ctrl-C."""
+
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastemb
+from fastemb.cli._model import Model
+from tests.cli.logs import FLAGS, HEADER, ROWS, changed
+
+
+@pytest.fixture
+def trained(cli, clean):
+    return cli.train(clean, *FLAGS, "--batch-size", 32, "--save", "model")
+
+
+@pytest.mark.parametrize("flags", [[], ["--min-count", 3, "--max-rows", 30, "--dtype", "bfloat16"]])
+def test_resuming_equals_never_having_stopped(flags, cli, clean):
+    flags = [*FLAGS, *flags, "--batch-size", 32, "--holdout", 0.3, "--learning-rate", 0.1]
+    unbroken = cli.train(clean, *flags, "--epochs", 3, "--save", "unbroken")
+    cli.train(clean, *flags, "--save", "model")
+    cli.train(clean, *flags, "--resume", "model", "--save", "model")
+    resumed = cli.train(clean, "--resume", "model", "--save", "model")
+    assert resumed | {"nbytes": 0} == unbroken | {"nbytes": 0}
+    assert cli.output("predict", "model", clean) == cli.output("predict", "unbroken", clean)
+
+
+def test_resuming_may_change_the_rate_but_not_the_model(cli, clean, trained):
+    slow = cli.train(clean, "--resume", "model", "--learning-rate", 1e-9)
+    assert slow["log_loss"] == pytest.approx(trained["log_loss"], abs=1e-6)
+    assert "with --factors 8" in cli.error("train", clean, "--resume", "model", "--factors", 0)
+    assert "--numeric 1 differs" in cli.error("train", clean, "--resume", "model", "--numeric", 1)
+    assert "--ignore 4 differs" in cli.error("train", clean, "--resume", "model", "--ignore", 4)
+    assert "name the FILE" in cli.error("train", "--resume", "model")
+
+
+def test_predictions_give_the_held_out_loss(cli, clean, trained):
+    chances = np.array(cli.output("predict", "model", clean).split(), float)
+    clicked = np.array([row[0] == "1" for row in ROWS])
+    loss = -np.log(np.where(clicked, chances, 1 - chances))[240:].mean()
+    assert loss == pytest.approx(trained["log_loss"], abs=1e-6)
+
+
+PREDICTABLE = {
+    "no header": ROWS,
+    "no label": [row[1:] for row in [HEADER, *ROWS]],
+    "no label or header": [row[1:] for row in ROWS],
+    "no label, trailing delimiter": [[*row[1:], ""] for row in ROWS],
+    "unknown labels": [HEADER, *changed(0, lambda _: "?")],
+    "empty labels, no header": changed(0, lambda _: ""),
+    "other order, extra column": [[*row[::-1], "more"] for row in [HEADER, *ROWS]],
+}
+
+
+@pytest.mark.parametrize("form", PREDICTABLE)
+def test_predict_finds_the_training_columns(form, cli, write, clean, trained):
+    expected = cli.output("predict", "model", clean)
+    assert cli.output("predict", "model", write(PREDICTABLE[form])) == expected
+
+
+def test_predict_on_single_rows(cli, write, clean, trained):
+    expected = cli.output("predict", "model", clean).splitlines()
+    for row, chance in zip(ROWS[:12], expected, strict=False):
+        for table in ([row], [row[1:]], [HEADER[1:], row[1:]]):
+            assert cli.output("predict", "model", write(table)) == chance + "\n"
+
+
+def test_predict_refuses_what_does_not_fit(cli, write, clean, trained):
+    narrow = write([row[:3] for row in [HEADER, *ROWS]])
+    assert "no column 'site'" in cli.error("predict", "model", narrow)
+    narrow = write([row[:3] for row in ROWS])
+    assert "or 4 without the label" in cli.error("predict", "model", narrow)
+    fastemb.save(fastemb.Table(4), "table")
+    assert "not one saved by fastemb train" in cli.error("predict", "table", clean)
+    assert "absent" in cli.error("predict", "absent", clean)
+
+
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_ctrl_c_leaves_the_last_epoch(swallowed, cli, clean, trained, monkeypatch):
+    train = Model.train
+
+    def interrupted(model, batch):
+        if model.features.step == 11:
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                if not swallowed:
+                    raise
+        return train(model, batch)
+
+    monkeypatch.setattr(Model, "train", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status = cli.run("train", clean, *FLAGS, "--batch-size", 32, "--epochs", 5, "--save", "cut")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (status, cli.out) == (130, "")
+    assert cli.err == "fastemb: interrupted; cut holds the last whole checkpoint\n"
+    assert not any("fastemb-reader" in thread.name for thread in threading.enumerate())
+    assert cli.output("predict", "cut", clean) == cli.output("predict", "model", clean)
+
+
+def test_predict_stops_quietly_when_its_reader_leaves(write, trained, tmp_path):
+    command = [sys.executable, "-m", "fastemb", "predict", tmp_path / "model"]
+    with subprocess.Popen(
+        [*command, tmp_path / write(ROWS * 100)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=Path(__file__).parents[2],
+    ) as child:
+        assert 0 < float(child.stdout.readline()) < 1
+        child.stdout.close()
+        assert child.stderr.read() == b""
+    assert child.returncode == 141
