@@ -1,6 +1,6 @@
 """Targets, and the Markdown tables that set measurements beside them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -19,6 +19,17 @@ class Target:
     def __str__(self) -> str:
         bounds = {"at least": self.at_least, "at most": self.at_most}
         return ", ".join(f"{word} {bound:g}" for word, bound in bounds.items() if bound is not None)
+
+
+def tracked(unit: str, *, at_most: float | None = None) -> Callable[[Callable], Callable]:
+    """Give a ``track_`` benchmark its unit and target. asv takes lower as better."""
+
+    def label(benchmark: Callable) -> Callable:
+        benchmark.unit = unit
+        benchmark.target = None if at_most is None else Target(at_most=at_most)
+        return benchmark
+
+    return label
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,0 +1,96 @@
+"""How a step uses more threads."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.extending import register_jitable
+
+from ._data import BATCHES, DISTRIBUTIONS
+from ._processes import call_in_child
+from ._steps import Benchmark, Steps, require, resident_steps, sweep, threads, time_ratio
+from ._targets import tracked
+
+
+class Threads(Benchmark):
+    params = (sweep(*DISTRIBUTIONS, "one key"), sweep(16, 64, 128), sweep(1, 16))
+    param_names = ("keys", "dim", "bag")
+
+    def setup(self, keys: str, dim: int, bag: int) -> None:
+        require(numba.config.NUMBA_NUM_THREADS >= 2, "needs two cores")
+
+    @tracked("x one thread", at_most=round(1 / 1.7, 3))
+    def track_two_threads(self, keys: str, dim: int, bag: int) -> float:
+        """The time on two threads over the time on one; the target is a speed-up of 1.7."""
+        steps = resident_steps(dim, keys, bag)
+        return time_ratio(threads(2)(steps.mean), threads(1)(steps.mean))
+
+
+class SerialShare(Benchmark):
+    params = (sweep(*DISTRIBUTIONS, "one key"), sweep(16, 128), sweep(1, 16))
+    param_names = ("keys", "dim", "bag")
+
+    @tracked("% of a step", at_most=3)
+    def track_longest_phase(self, keys: str, dim: int, bag: int) -> float:
+        """The longest stretch that no second thread could share, in a step planned for 32.
+
+        It is the longest task of any kernel, or all the time spent outside kernels.
+        """
+        return 100 * call_in_child(_serial_share, keys, dim, bag, NUMBA_NUM_THREADS="32")
+
+
+@register_jitable
+def _only_last(count: int) -> range:
+    return range(max(count - 1, 0), count)
+
+
+class _TaskTimer:
+    """Makes every kernel run its tasks one by one, which takes the private launcher."""
+
+    def __init__(self) -> None:
+        from fastemb._kernels.launch import Kernel, _serial
+
+        # The serial build loops over range(tasks); renaming `range` makes it run only the last.
+        names = ["_only_last" if name == "range" else name for name in _serial.__code__.co_names]
+        _serial.__code__ = _serial.__code__.replace(co_names=tuple(names))
+        self._tasks: list[float] = []
+        self._launches: list[float] = []
+        compile_kernel = Kernel._build
+
+        def build(kernel: Kernel, parallel: bool, arguments: tuple) -> Callable[..., None]:
+            kernel._constants["_only_last"] = _only_last
+            kernel._label += "_one_task"
+            kernel._builds[:] = [self._one_by_one(compile_kernel(kernel, False, arguments))] * 2
+            return kernel._builds[parallel]
+
+        Kernel._build = build
+
+    def _one_by_one(self, run_last: Callable[..., None]) -> Callable[..., None]:
+        def timed(*arguments: Any) -> float:
+            start = time.perf_counter()
+            run_last(*arguments)
+            return time.perf_counter() - start
+
+        def launch(tasks: int, *arguments: Any) -> None:
+            start = time.perf_counter()
+            first_call, idle_call = timed(0, *arguments), timed(0, *arguments)
+            self._tasks += [timed(task + 1, *arguments) - idle_call for task in range(tasks)]
+            # A real launch pays for one call, outside the kernel.
+            self._launches.append(time.perf_counter() - start - first_call)
+
+        return launch
+
+    def longest_share(self, steps: Steps) -> float:
+        self._tasks, self._launches = [], []
+        outside_kernels = steps() - sum(self._launches)
+        phases = [outside_kernels, *self._tasks]
+        return max(phases) / sum(phases)
+
+
+def _serial_share(keys: str, dim: int, bag: int) -> float:
+    timer = _TaskTimer()
+    steps = resident_steps(dim, keys, bag)
+    steps.mean(2)
+    return statistics.median(timer.longest_share(steps) for _ in range(2 * BATCHES))
