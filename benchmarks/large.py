@@ -89,7 +89,8 @@ class EndlessStream(_Large):
             return None
         max_rows, fresh = 1_000_000 // _SHRINK, KEYS * 3 // 4
         steps_in_a_tenth = -(-20_000_000 // _SHRINK // fresh)
-        options = {"admission": policies.MinCount(2), "eviction": policies.LRU(max_rows)}
+        admission = policies.MinCount(2, max_keys=policies.MinCount(2).max_keys // _SHRINK)
+        options = {"admission": admission, "eviction": policies.LRU(max_rows)}
         Steps(new_table(16, **options), _endless_keys(fresh)).mean(steps_in_a_tenth)  # compiles
         steps = Steps(new_table(16, **options), _endless_keys(fresh))
         times, peaks = [], []
