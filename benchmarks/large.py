@@ -38,7 +38,7 @@ class _Large(Benchmark):
 
     timeout = 3600
 
-    def setup(self, *figures: Figures | None) -> None:
+    def setup(self, *figures: Figures) -> None:
         # asv may call this before `setup_cache` too, with no arguments, where it cannot skip.
         require(LARGE or not figures, "set FASTEMB_BENCH_LARGE=1")
 
@@ -55,9 +55,9 @@ def _grown_steps(rows: int) -> Steps:
 class HundredMillionRows(_Large):
     """Row-wise Adagrad at ``dim`` 16, grown with no hint of its size."""
 
-    def setup_cache(self) -> Figures | None:
+    def setup_cache(self) -> Figures:
         if not LARGE:
-            return None
+            return {}
         large = _grown_steps(100_000_000 // _SHRINK)
         peak = resident_bytes(peak=True)
         small = _grown_steps(10_000_000 // _SHRINK)
@@ -84,9 +84,9 @@ def _endless_keys(fresh: int) -> Iterator[np.ndarray]:
 class EndlessStream(_Large):
     """200 million distinct keys, a third of them twice, through MinCount(2) and LRU(1_000_000)."""
 
-    def setup_cache(self) -> Figures | None:
+    def setup_cache(self) -> Figures:
         if not LARGE:
-            return None
+            return {}
         max_rows, fresh = 1_000_000 // _SHRINK, KEYS * 3 // 4
         steps_in_a_tenth = -(-20_000_000 // _SHRINK // fresh)
         admission = policies.MinCount(2, max_keys=policies.MinCount(2).max_keys // _SHRINK)
