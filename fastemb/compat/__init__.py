@@ -1,0 +1,1 @@
+"""Other systems' interfaces on fastemb's tables: import ``compat.tpu`` or ``compat.mxrec``."""

@@ -1,0 +1,89 @@
+"""RecSDK's saver, on fastemb's checkpoints."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import fastemb
+from fastemb import CheckpointError, Collection, Table
+from fastemb._checks import check_int
+from fastemb.compat._pieces import retrieve_in_pieces
+from fastemb.compat.mxrec._optimizer import tables_lock
+from fastemb.compat.mxrec._registry import logger
+from fastemb.compat.mxrec._table import EmbeddingTable
+
+_TIMES = "-lookup-times"  # no table's own name can hold a hyphen
+
+
+def _folder(save_path: str | os.PathLike[str], global_step: int) -> Path:
+    if not isinstance(save_path, str | os.PathLike):
+        raise TypeError(
+            f"save_path must be a path, got {type(save_path).__name__}; no session is needed"
+        )
+    step = check_int("global_step", global_step, low=0, high=2**32 - 1)
+    return Path(save_path, f"sparse-{step}")
+
+
+def _fill(table: Table, saved: Table | None) -> Table:
+    for rows in () if saved is None else retrieve_in_pieces(saved):
+        table.load(rows)
+    return table
+
+
+class EmbeddingTableSaver:
+    """Saves and restores tables: rows, AdamW's slots and step, counts and lookup times.
+
+    Each ``global_step`` (0 to 2**32 - 1) has its own fastemb checkpoint, in the folder
+    ``save_path/sparse-<global_step>``.
+    """
+
+    def __init__(self, emb_tables: Sequence[EmbeddingTable]) -> None:
+        if not isinstance(emb_tables, list | tuple) or not all(
+            isinstance(table, EmbeddingTable) for table in emb_tables
+        ):
+            raise TypeError(
+                f"emb_tables must be a list of tables from get_embedding_table, got {emb_tables!r}"
+            )
+        names = [table.name for table in emb_tables]
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"emb_tables must hold one or more different tables, got {names}")
+        self._tables = list(emb_tables)
+
+    def save(self, save_path: str | os.PathLike[str], global_step: int) -> None:
+        """Evict the keys that are colder than ``max_cold_secs``, then save all tables at once."""
+        folder = _folder(save_path, global_step)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        parts = {}
+        with tables_lock:
+            for table in self._tables:
+                parts[table.name] = table.table
+                if table._clock is not None:
+                    evicted = table._clock.evict(table.table)
+                    logger.info("evicted %d cold rows from %r", evicted, table)
+                    parts[table.name + _TIMES] = table._clock.times
+            fastemb.save(Collection(parts), folder)
+
+    def load(self, save_path: str | os.PathLike[str], global_step: int) -> None:
+        """Replace the contents of every table with what was saved under its name."""
+        folder = _folder(save_path, global_step)
+        checkpoint = fastemb.load(folder)
+        saved = dict(checkpoint.tables) if isinstance(checkpoint, Collection) else {}
+        restored = []
+        for table in self._tables:
+            if table.name not in saved:
+                raise CheckpointError(f"{folder} has no table {table.name!r}, only {list(saved)}")
+            source = saved[table.name]
+            if source.dim != table.dimension or len(source) > table.device_vocabulary_size:
+                raise CheckpointError(
+                    f"{folder} has {len(source)} rows of dimension {source.dim}, "
+                    f"which do not fit {table!r}"
+                )
+            # Copied, not adopted: the initializer and min_used_times stay the caller's.
+            rows = _fill(table._empty_table(), source)
+            times = _fill(table._empty_times(), saved.get(table.name + _TIMES))
+            restored.append((table, rows, times))
+        with tables_lock:
+            for table, rows, times in restored:
+                table.table = rows
+                if table._clock is not None:
+                    table._clock.times = times

@@ -1,0 +1,30 @@
+"""TensorFlow's TPU embedding interface, run eagerly on NumPy arrays."""
+
+from fastemb.compat.tpu._config import EmbeddingConfigSpec, FeatureConfig, TableConfig
+from fastemb.compat.tpu._host import TPUEmbeddingHost, configure_tpu_embedding_host
+from fastemb.compat.tpu._parameters import (
+    AdagradParameters,
+    AdamParameters,
+    FtrlParameters,
+    MomentumParameters,
+    ProximalAdagradParameters,
+    ProximalYogiParameters,
+    RMSPropParameters,
+    StochasticGradientDescentParameters,
+)
+
+__all__ = [
+    "AdagradParameters",
+    "AdamParameters",
+    "EmbeddingConfigSpec",
+    "FeatureConfig",
+    "FtrlParameters",
+    "MomentumParameters",
+    "ProximalAdagradParameters",
+    "ProximalYogiParameters",
+    "RMSPropParameters",
+    "StochasticGradientDescentParameters",
+    "TPUEmbeddingHost",
+    "TableConfig",
+    "configure_tpu_embedding_host",
+]
