@@ -19,8 +19,8 @@ from ._data import BATCHES, draw_rows, gradients, scramble
 SMALL = os.environ.get("FASTEMB_BENCH_SMALL") == "1"  # proves that the suite runs, no more
 LARGE = os.environ.get("FASTEMB_BENCH_LARGE") == "1"
 
-ROWS = 131_072 if SMALL else 2_000_000
-KEYS = 16_384 if SMALL else 131_072
+ROWS = 32_768 if SMALL else 2_000_000
+KEYS = 2048 if SMALL else 131_072  # small batches spare CI the parallel builds' compile time
 ROUNDS = 1 if SMALL else 9
 LEARNING_RATE = 0.01
 

@@ -36,6 +36,11 @@ def _write_timer(path: Path, code: str, setup: str = "") -> list[str]:
     return [str(path)]
 
 
+def _warm(script: list[str]) -> float:
+    # An installed package has its bytecode, so let a checkout keep its own.
+    return float(run_python(script, PYTHONDONTWRITEBYTECODE=""))
+
+
 def _cold(script: list[str]) -> float:
     with tempfile.TemporaryDirectory() as cache:
         seconds = float(run_python(script, NUMBA_CACHE_DIR=cache))
@@ -62,8 +67,7 @@ class FirstStep(Benchmark):
     def track_warm(self, keys: int) -> float:
         kernel = _TRIVIAL_KERNEL.format(parallel=keys > 256)
         bare = _write_timer(self.bare_path, kernel + _CALL_KERNEL)
-        timers = (lambda script=script: float(run_python(script)) for script in (self.ours, bare))
-        return time_ratio(*timers, rounds=min(ROUNDS, 5))
+        return time_ratio(lambda: _warm(self.ours), lambda: _warm(bare), rounds=min(ROUNDS, 5))
 
     @tracked("x compiling a trivial parallel kernel", at_most=15)
     def track_cold(self, keys: int) -> float:

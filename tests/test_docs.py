@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import textwrap
@@ -149,17 +148,6 @@ def script_of(blocks):
     return "\n".join(lines)
 
 
-def ray_on_loopback(home, report_port):
-    """Return the settings that keep Ray from contacting anything but this machine."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(home),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{report_port}/",
-    }
-
-
 def run_page(text, folder):
     script = script_of(blocks_of(text))
     if not script.strip():
@@ -175,16 +163,16 @@ def run_page(text, folder):
         (programs / name).chmod(0o755)
     (folder / "page.py").write_text(script)
     paths = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    with socket.socket() as refuses_reports:
-        refuses_reports.bind(("127.0.0.1", 0))
-        port = refuses_reports.getsockname()[1]
-        ray = ray_on_loopback(folder, port) if re.search(r"\bray\b", script) else {}
-        run([sys.executable, folder / "page.py"], cwd=work, env=os.environ | paths | ray)
+    run([sys.executable, folder / "page.py"], cwd=work, env=os.environ | paths)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# tests/cluster runs the page that starts Ray, cut off from the network.
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "ray.md"], ids=lambda p: p.name)
 def test_every_block_of_the_page_runs(page, tmp_path):
-    run_page(page.read_text(), tmp_path)
+    text = page.read_text()
+    code = "".join(block.code for block in blocks_of(text) if block.language == "python")
+    assert "ray" not in OPTIONAL_IMPORT.findall(code), "only docs/ray.md may start Ray"
+    run_page(text, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
