@@ -2,6 +2,7 @@
 
 from fastemb import init, optim, policies
 from fastemb._bags import Bags
+from fastemb._checkpoint import apply_delta, load, read_metadata, save
 from fastemb._collection import Collection
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._gradient_buffer import GradientBuffer
@@ -20,10 +21,14 @@ __all__ = [
     "GradientBuffer",
     "Rows",
     "Table",
+    "apply_delta",
     "hash_keys",
     "init",
+    "load",
     "optim",
     "policies",
+    "read_metadata",
+    "save",
     "shard_of",
 ]
 

@@ -1,0 +1,218 @@
+"""A part is the safetensors file of one shard of one table.
+
+The manifest implies every byte of a part's header, so a header is compared and never parsed.
+"""
+
+import contextlib
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastemb._checkpoint.checksum import Bytes, Checksums, as_bytes
+from fastemb._checkpoint.manifest import Counts, Entry, naming, open_regular
+from fastemb._checkpoint.mapping import map_file
+from fastemb._checkpoint.spec import ROWS, Column, Spec
+from fastemb._checks import Int64s
+from fastemb._errors import CheckpointError
+from fastemb._sharding import check_shard, shard_of
+
+_LINE = 64
+_EAGER_FLUSH = 128 << 10
+
+
+class Shard(NamedTuple):
+    id: int
+    of: int
+
+    @classmethod
+    def checked(cls, shard_id: int, num_shards: int) -> Self:
+        return cls(*reversed(check_shard(num_shards, shard_id)))
+
+    def overlaps(self, other: Self) -> bool:
+        return (self.id - other.id) % math.gcd(self.of, other.of) == 0
+
+    def choose(self, keys: Int64s, held: Self) -> Int64s | slice:
+        """Index those of `keys`, which come from the overlapping shard `held`, that belong here."""
+        if held.of % self.of == 0:
+            return slice(None)
+        return (shard_of(keys, self.of) == self.id).nonzero()[0]
+
+
+WHOLE = Shard(0, 1)
+
+
+class Layout(NamedTuple):
+    header: bytes
+    starts: dict[str, int]  # of each tensor, from the start of the file
+    lengths: dict[Column, int]
+    size: int
+
+
+def lay_out(lengths: dict[Column, int], metadata: dict[str, str]) -> Layout:
+    """Place tensors end to end, after a header padded so that the last one starts a cache line."""
+    record: dict[str, object] = {"__metadata__": metadata}
+    starts, start, end = {}, 0, 0
+    for column, length in lengths.items():
+        starts[column.name] = start = end
+        end += length * column.size
+        shape = [length, *column.shape]
+        record[column.name] = {"dtype": column.code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(record, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text) + start // 8 * 8) % _LINE)
+    header = len(text).to_bytes(8, "little") + text
+    starts = {name: len(header) + start for name, start in starts.items()}
+    return Layout(header, starts, lengths, len(header) + end)
+
+
+def lay_out_part(file: str, spec: Spec, counts: dict[str, Counts]) -> Layout:
+    lengths = {}
+    for name, section in spec.sections.items():
+        lengths |= dict.fromkeys((section.keys, *section.usage), counts[name].stored)
+        lengths[section.removed] = counts[name].removed
+    values, *slots = spec.sections[ROWS].record
+    lengths |= dict.fromkeys((*slots, values), counts[ROWS].stored)  # wide items first, to align
+    return lay_out(lengths, {"file": file})
+
+
+class Part:
+    """A file to read, checked against its manifest as far as that needs no rows."""
+
+    def __init__(self, folder: str, spec: Spec, entry: Entry, shard: Shard) -> None:
+        self.path = os.path.join(folder, entry.file)
+        self.entry, self.shard = entry, shard
+        self.layout = lay_out_part(entry.file, spec, entry.counts)
+        self.mapped: Bytes | None = None
+        self._file: io.FileIO | None = None
+
+    def open(self) -> None:
+        """Check the size and header. Until `close`, deleting the file does a reader no harm."""
+        self._file, header = open_regular(self.path), self.layout.header
+        if (size := os.fstat(self._file.fileno()).st_size) != self.layout.size:
+            cause = "truncated" if size < self.layout.size else "too long"
+            raise self.damaged(f"{cause}, {size:,} bytes for the manifest's {self.layout.size:,}")
+        if self.fill(np.empty(len(header), np.uint8), 0).tobytes() != header:
+            raise self.damaged("its header does not match the manifest")
+
+    def map(self) -> Bytes:
+        assert self._file is not None
+        with naming(self.path):
+            self.mapped = map_file(self._file.fileno(), self.layout.size)
+        return self.mapped
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def fill(self, out: Bytes, position: int) -> Bytes:
+        if self.mapped is not None:
+            out[:] = self.mapped[position : position + len(out)]
+            return out
+        opened = contextlib.nullcontext(self._file) if self._file else open_regular(self.path)
+        with opened as file, naming(self.path):
+            done = 0
+            while done < len(out):
+                if not (size := os.preadv(file.fileno(), [out[done:].data], position + done)):
+                    raise self.damaged("truncated while it was being read")
+                done += size
+        return out
+
+    def damaged(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: damaged file: {cause}")
+
+
+class Reader:
+    """One pass over some of a part's tensors. Nothing it returns is trusted before `verify`."""
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self._checksums = Checksums()
+        self._last_keys: dict[Column, int] = {}
+
+    def pieces(self, column: Column, size: int) -> Iterator[tuple[int, int]]:
+        """Yield the start and count of each piece of up to `size` entries."""
+        length = self.part.layout.lengths[column]
+        return ((start, min(size, length - start)) for start in range(0, length, size))
+
+    def read(self, column: Column, start: int, count: int, out: Bytes | None = None) -> Bytes:
+        out = np.empty(count * column.size, np.uint8) if out is None else out
+        self.part.fill(out, self.part.layout.starts[column.name] + start * column.size)
+        self._checksums.add(column.name, start, out)
+        return out
+
+    def read_chosen(
+        self, column: Column, start: int, count: int, chosen: Int64s | slice, out: Bytes
+    ) -> None:
+        """Read `count` entries, and keep those that `Shard.choose` chose."""
+        if isinstance(chosen, slice):
+            self.read(column, start, count, out)
+        else:
+            entries = self.read(column, start, count).reshape(count, column.size)
+            entries.take(chosen, axis=0, out=out.reshape(len(chosen), column.size), mode="clip")
+
+    def read_keys(self, column: Column, start: int, count: int) -> Int64s:
+        """Read the keys that follow those of the last call, and check that they are distinct."""
+        keys, part = self.read(column, start, count).view(np.int64), self.part
+        if count:
+            repeats = start and keys[0] <= self._last_keys[column]
+            if repeats or (keys[1:] <= keys[:-1]).any():
+                raise part.damaged(f"the tensor {column.name!r} is not in order")
+            if part.shard.of > 1 and (shard_of(keys, part.shard.of) != part.shard.id).any():
+                raise part.damaged(f"the tensor {column.name!r} has a key of another shard")
+            self._last_keys[column] = keys[-1]
+        return keys
+
+    def read_tallies(self, column: Column, start: int, count: int) -> Int64s:
+        tallies = self.read(column, start, count).view(np.int64)
+        if count and tallies.min() < 0:
+            raise self.part.damaged(f"the tensor {column.name!r} has a negative number")
+        return tallies
+
+    def verify(self) -> None:
+        """Check each tensor that was read, which must have been read whole."""
+        for name, checksum in self._checksums.totals().items():
+            if checksum != self.part.entry.crc32[name]:
+                raise self.part.damaged(f"the checksum of the tensor {name!r} does not match")
+
+
+class Writer:
+    """Context for a new safetensors file, which any thread may fill in any order."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        self._path, self._layout = path, layout
+        self._checksums = Checksums()
+        with naming(path):
+            self._file = io.FileIO(path, "x")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, column: Column, start: int, values: np.ndarray) -> None:
+        data = as_bytes(values)
+        self._checksums.add(column.name, start, data)
+        self._put(data.data, self._layout.starts[column.name] + start * column.size)
+
+    def finish(self) -> dict[str, int]:
+        """Make the file durable, close it, and return its tensors' checksums."""
+        self._put(memoryview(self._layout.header), 0)
+        with naming(self._path), self._file:
+            os.fsync(self._file.fileno())
+        return dict.fromkeys(self._layout.starts, 0) | self._checksums.totals()
+
+    def _put(self, data: memoryview, position: int) -> None:
+        with naming(self._path):
+            done = 0
+            while done < len(data):
+                done += os.pwrite(self._file.fileno(), data[done:], position + done)
+        if done >= _EAGER_FLUSH:
+            # On pages just written this starts the disk at once, leaving fsync little to wait for.
+            with contextlib.suppress(AttributeError, OSError):
+                os.posix_fadvise(self._file.fileno(), position, done, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,157 @@
+"""What a checkpoint says about a table apart from its contents, and the tensors that implies."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, Self
+
+from fastemb import init, policies
+from fastemb._checkpoint import settings
+from fastemb._checkpoint.settings import BUILT_IN, Classes, Json, count, member
+from fastemb._checks import MAX_DIM
+from fastemb._errors import CheckpointError
+from fastemb._options import Options
+from fastemb._table import Table
+from fastemb.optim import Optimizer
+
+ROWS, WAITING = "rows", "waiting"
+"""The sections of a file: keys that have a row, and keys that wait for admission."""
+
+_CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_ITEM_SIZES = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2}
+_CLASSES = {
+    "initializer": settings.classes_of(init),
+    "admission": settings.classes_of(policies),
+    "eviction": settings.classes_of(policies),
+}
+
+
+class Column(NamedTuple):
+    """A tensor, less its length: its name, its safetensors dtype and the shape of one entry."""
+
+    name: str
+    code: str = "I64"
+    shape: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return _ITEM_SIZES[self.code] * (self.shape[0] if self.shape else 1)
+
+
+class Section(NamedTuple):
+    """Sorted keys with a column for each thing they own, and the keys that have gone."""
+
+    name: str
+    keys: Column
+    removed: Column
+    usage: tuple[Column, ...]
+    record: tuple[Column, ...]  # in the order of a record in memory
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.usage + self.record
+
+    @property
+    def entry_size(self) -> int:
+        return self.keys.size + sum(column.size for column in self.columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    options: Options
+    optimizer: Json | None
+    slots: tuple[tuple[str, int], ...]  # names and widths
+    step: int
+
+    @classmethod
+    def of(cls, table: Table) -> Self:
+        slots = tuple((name, field.width) for name, field in table._store.layout.slots.items())
+        return cls(table._options, _encode_optimizer(table.optimizer), slots, table.step)
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        plain = {"dim": int, "dtype": str, "seed": int, "check_finite": bool}
+        options = {name: member(record, name, kind) for name, kind in plain.items()}
+        for name, classes in _CLASSES.items():
+            options[name] = settings.decode(member(record, name, dict, None), classes)
+        if (optimizer := member(record, "optimizer", dict, None)) is not None:
+            for name, kind in (("class", str), ("settings", dict), ("custom", bool)):
+                member(optimizer, name, kind)
+        slots = tuple(
+            (member(slot, "name", str), count(slot, "width", low=1, high=MAX_DIM))
+            for slot in member(record, "slots", list)
+        )
+        if len(dict(slots)) < len(slots):
+            raise ValueError("two slots have one name")
+        return cls(Options(**options), optimizer, slots, count(record, "step"))
+
+    def to_json(self) -> Json:
+        options = vars(self.options)
+        return {
+            **{name: value for name, value in options.items() if name not in _CLASSES},
+            **{name: settings.encode(options[name]) for name in _CLASSES},
+            "optimizer": self.optimizer,
+            "slots": [{"name": name, "width": width} for name, width in self.slots],
+            "step": self.step,
+        }
+
+    @functools.cached_property
+    def sections(self) -> dict[str, Section]:
+        options = self.options
+        record = [Column("values", _CODES[options.dtype], (options.dim,))]
+        record += [Column(f"slots.{name}", "F32", (width,)) for name, width in self.slots]
+        has_usage = options.admission is not None or options.eviction is not None
+        sections = {ROWS: _section(ROWS, "", has_usage, tuple(record))}
+        if options.admission is not None:
+            sections[WAITING] = _section(WAITING, "waiting.", True, ())
+        return sections
+
+    def lacks_class(self, custom: Classes) -> bool:
+        saved = self.optimizer
+        return saved is not None and saved["custom"] and saved["class"] not in custom
+
+    def build_optimizer(self, custom: Classes, source: str) -> Optimizer | None:
+        """Make the optimizer from a built-in or `custom` class. Errors name the file `source`."""
+        saved, optimizer, slots = self.optimizer or {"class": None}, None, ()
+        if self.lacks_class(custom):
+            raise CheckpointError(
+                f"{source}: the optimizer {saved['class']} is not one of fastemb's; "
+                f"pass its class, as in optimizers=[{saved['class']}]"
+            )
+        if self.optimizer is not None:
+            try:
+                optimizer = settings.decode(saved, custom if saved["custom"] else BUILT_IN)
+                slots = tuple((s.name, s.width or self.options.dim) for s in optimizer.slots())
+            except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
+                raise CheckpointError(f"{source}: cannot make the optimizer: {error}") from None
+        if slots != self.slots:
+            raise CheckpointError(
+                f"{source}: the slots are {dict(self.slots)}, by name and width, but the "
+                f"optimizer {saved['class']} has {dict(slots)}"
+            )
+        return optimizer
+
+    def table_arguments(self, custom: Classes, source: str) -> dict[str, Any]:
+        return {**vars(self.options), "optimizer": self.build_optimizer(custom, source)}
+
+
+def _section(name: str, prefix: str, has_usage: bool, record: tuple[Column, ...]) -> Section:
+    usage = (Column(f"{prefix}counts"), Column(f"{prefix}last_steps")) if has_usage else ()
+    return Section(name, Column(f"{prefix}keys"), Column(f"{prefix}removed"), usage, record)
+
+
+def _encode_optimizer(optimizer: Optimizer | None) -> Json | None:
+    if (record := settings.encode(optimizer)) is None:
+        return None
+    kind = type(optimizer)
+    custom = BUILT_IN.get(kind.__name__) is not kind
+    if custom:  # find out now, not when the checkpoint is needed
+        try:
+            is_faithful = settings.encode(settings.decode(record, {kind.__name__: kind})) == record
+        except (TypeError, ValueError):
+            is_faithful = False
+        if not is_faithful:
+            raise TypeError(
+                f"the optimizer {kind.__name__} cannot be saved, because calling the class with "
+                "its dataclass fields does not give the same optimizer again"
+            )
+    return {**record, "custom": custom}
