@@ -1,204 +1,134 @@
-"""Group a batch's positions by key, with no sort and no atomics.
-
-A stable partition by hash puts the positions into parts, and one thread groups a part in a table
-that fits its cache. A hot key would make its part a serial phase, so each part has a twin for the
-key that a sample finds most often in it; the twin is one group as it stands. The positions of a
-group stay in batch order, so none of this affects results.
-"""
+"""Find each part's distinct keys, with no sort and no atomics, in a table that fits the cache."""
 
 from typing import NamedTuple
 
-from fastemb._kernels.hashing import top_bits
-from fastemb._kernels.index import ABSENT
+import numpy as np
+
 from fastemb._kernels.launch import Kernel, kernel, share
+from fastemb._kernels.partition import (
+    NO_ROW,
+    copy_entry,
+    key_at,
+    row_at,
+    set_row,
+    set_source,
+    source_at,
+)
 from fastemb._kernels.pointers import Pointer, advance, inline
 
-SUM_BLOCK = 256
-"""A key's gradients are summed in blocks of this many occurrences, and then the blocks' sums."""
-
-PARTIAL_SPACING = SUM_BLOCK // 2
-"""A group with several blocks keeps their sums from row ``start // PARTIAL_SPACING`` on."""
-
-_SAMPLES_PER_PART = 16
-
-
-class Parts(NamedTuple):
-    bits: int  # 2**bits parts, and as many twins after them
-    salt: int
-    hot_keys: Pointer
-    of_position: Pointer
-    cursors: Pointer  # for each task, each part's size and then its next free place
+SCRATCH_LISTS = 4
 
 
 class Groups(NamedTuple):
-    """Part `p` has its groups, and their positions in `order`, from ``part_starts[p]`` on."""
+    """A batch by distinct key. Part `p` has its groups first in its range of entries."""
 
     part_starts: Pointer
     part_groups: Pointer
     part_absent: Pointer  # groups with no row
-    part_blocks: Pointer  # blocks of groups that have several
-    keys: Pointer
-    rows: Pointer
+    entries: Pointer
     counts: Pointer
-    ends: Pointer  # a group's positions are order[end - count:end]
-    order: Pointer
-    blocks: Pointer  # start and end in `order` for each partial sum; equal where unused
-
-
-@kernel
-def pick_hot_keys(task: int, parts: Parts, keys: Pointer, count: int) -> None:
-    """Run a majority vote in each part over a sample."""
-    votes = parts.cursors
-    for part in range(1 << parts.bits):
-        votes[part] = 0
-        parts.hot_keys[part] = 0
-    for sample in range(_SAMPLES_PER_PART << parts.bits):
-        key = keys[top_bits(sample, parts.salt, 31) * count >> 31]
-        part = top_bits(key, parts.salt, parts.bits)
-        if votes[part] == 0:
-            parts.hot_keys[part] = key
-        votes[part] += 1 if parts.hot_keys[part] == key else -1
-
-
-@kernel
-def count_parts(task: int, tasks: int, parts: Parts, keys: Pointer, count: int) -> None:
-    start, stop = share(task, tasks, count)
-    sizes = advance(parts.cursors, task * (2 << parts.bits))
-    for part in range(2 << parts.bits):
-        sizes[part] = 0
-    for i in range(start, stop):
-        part = top_bits(keys[i], parts.salt, parts.bits)
-        part += (keys[i] == parts.hot_keys[part]) << parts.bits
-        parts.of_position[i] = part
-        sizes[part] += 1
-
-
-@kernel
-def place_parts(task: int, tasks: int, parts: Parts, starts: Pointer, largest: Pointer) -> None:
-    """Turn the tasks' sizes into cursors, and find the largest part that needs grouping."""
-    total = 0
-    largest[0] = 0
-    for part in range(2 << parts.bits):
-        starts[part] = total
-        for cursor in range(part, tasks * (2 << parts.bits), 2 << parts.bits):
-            size = parts.cursors[cursor]
-            parts.cursors[cursor] = total
-            total += size
-        if part < 1 << parts.bits:
-            largest[0] = max(largest[0], total - starts[part])
-    starts[2 << parts.bits] = total
-
-
-@kernel
-def scatter(task: int, tasks: int, parts: Parts, keys: Pointer, count: int, out: Groups) -> None:
-    start, stop = share(task, tasks, count)
-    cursors = advance(parts.cursors, task * (2 << parts.bits))
-    for i in range(start, stop):
-        place = cursors[parts.of_position[i]]
-        cursors[parts.of_position[i]] = place + 1
-        out.keys[place] = keys[i]
-        out.order[place] = i
+    scales: Pointer  # of each entry's gradient
+    has_scales: bool
 
 
 @inline
 def _table_bits(size: int) -> int:
-    """Size a part's table to be at most half full: collisions cost mispredictions."""
-    bits = 4
-    while (1 << bits) < 2 * size:
+    """Keep a part's table sparse, since each collision costs a misprediction."""
+    bits, slots = 4, (4 if size < 1 << 16 else 2) * size
+    while (1 << bits) < slots:
         bits += 1
     return bits
 
 
 def scratch_size(size: int) -> int:
-    """Return the words that a thread needs for a part of `size` positions."""
-    return 2 * size + (1 << _table_bits(size))
+    """Return the words that a thread needs for any part of up to `size` positions."""
+    return SCRATCH_LISTS * (size + 1) + max(1 << _table_bits(size), min(8 * size, 1 << 18))
 
 
 @inline
-def _list_blocks(groups: Groups, start: int, count: int) -> int:
-    blocks = (count + SUM_BLOCK - 1) // SUM_BLOCK
-    for block in range(blocks):
-        partial = start // PARTIAL_SPACING + block
-        groups.blocks[2 * partial] = start + block * SUM_BLOCK
-        groups.blocks[2 * partial + 1] = start + min((block + 1) * SUM_BLOCK, count)
-    return blocks
-
-
-@inline
-def _group_by_hash(
-    groups: Groups, start: int, stop: int, salt: int, rows: Pointer, scratch: Pointer
-) -> int:
-    """Group one part in place and return the end of its groups."""
-    size = stop - start
+def find_repeats(
+    entries: Pointer, counts: Pointer, size: int, multiplier: int, scratch: Pointer
+) -> tuple[Pointer, Pointer, Pointer, int]:
+    """Return the first entry with each entry's key; the entries that are first; those that are
+    not; and how many are not. No branch depends on which is which, as it would mispredict.
+    """
+    first_of, firsts = scratch, advance(scratch, size + 1)
+    repeats, table = advance(scratch, 2 * (size + 1)), advance(scratch, SCRATCH_LISTS * (size + 1))
     bits = _table_bits(size)
-    group_of, positions = advance(scratch, -start), advance(scratch, size - start)
-    table = advance(scratch, 2 * size)
-    for slot in range(1 << bits):
-        table[slot] = -1
-    end = start
-    for i in range(start, stop):
-        key, position = groups.keys[i], groups.order[i]
-        slot = top_bits(key, salt, bits)
-        while table[slot] >= 0 and groups.keys[table[slot]] != key:
-            slot = (slot + 1) & ((1 << bits) - 1)
-        group = table[slot]
-        if group < 0:
-            table[slot] = group = end
-            end += 1
-            groups.keys[group] = key
-            groups.rows[group] = rows[position]
-            groups.counts[group] = 1
-        else:
-            groups.counts[group] += 1
-        group_of[i] = group
-        positions[i] = position
-    place = start
-    for group in range(start, end):
-        groups.ends[group] = place
-        place += groups.counts[group]
-    for i in range(start, stop):
-        place = groups.ends[group_of[i]]
-        groups.ends[group_of[i]] = place + 1
-        groups.order[place] = positions[i]
-    return end
+    shift, mask = np.uint64(64 - bits), (1 << bits) - 1
+    for slot in range(mask + 1):
+        table[slot] = size
+    for i in range(size):
+        key = key_at(entries, i)
+        # One multiplication will do, since the part is already a random choice of the keys.
+        slot = np.int64((np.uint64(key) * np.uint64(multiplier)) >> shift)
+        first = min(table[slot], i)
+        while key_at(entries, first) != key:
+            slot = (slot + 1) & mask
+            first = min(table[slot], i)
+        table[slot] = first_of[i] = first
+    distinct = 0
+    for i in range(size):
+        firsts[distinct] = repeats[i - distinct] = i
+        distinct += first_of[i] == i
+        counts[i] = 1
+    return first_of, firsts, repeats, size - distinct
 
 
-def _group_parts(
+@inline
+def keep_firsts(groups: Groups, part: int, firsts: Pointer, distinct: int) -> None:
+    """Move a part's first entries to its front, as its groups."""
+    start, absent = groups.part_starts[part], 0
+    for group in range(start, start + distinct):
+        first = start + firsts[group - start]
+        absent += row_at(groups.entries, first) == NO_ROW
+        copy_entry(groups.entries, group, groups.entries, first)
+        groups.counts[group] = groups.counts[first]
+        if groups.has_scales:
+            groups.scales[group] = groups.scales[first]
+    groups.part_groups[part], groups.part_absent[part] = distinct, absent
+
+
+def _group_in_order(
     part: int,
     worker: int,
-    part_bits: int,
-    salt: int,
     groups: Groups,
-    keys: Pointer,
-    rows: Pointer,
+    multiplier: int,
     scratch: Pointer,
-    scratch_size: int,
+    scratch_words: int,
+    last_wins: bool,
+    spare: Pointer,
+    spare_scales: Pointer,
 ) -> None:
-    start, stop = groups.part_starts[part], groups.part_starts[part + 1]
-    end = start
-    if part_bits == 0:  # one part, which nothing has scattered
-        for i in range(start, stop):
-            groups.keys[i], groups.order[i] = keys[i], i
-    if part < 1 << part_bits:
-        own_scratch = advance(scratch, worker * scratch_size)
-        end = _group_by_hash(groups, start, stop, salt, rows, own_scratch)
-    elif stop > start:
-        end += 1
-        groups.rows[start] = rows[groups.order[start]]
-        groups.counts[start] = stop - start
-        groups.ends[start] = stop
-    absent = blocks = 0
-    for group in range(start, end):
-        absent += groups.rows[group] == ABSENT
-        count = groups.counts[group]
-        if count > SUM_BLOCK:
-            blocks += _list_blocks(groups, groups.ends[group] - count, count)
-    groups.part_groups[part] = end - start
-    groups.part_absent[part] = absent
-    groups.part_blocks[part] = blocks
+    """Group with no sums. Either each group takes its last source, or the repeats follow the
+    groups in batch order, each with its group's number in place of a row.
+    """
+    start = groups.part_starts[part]
+    size = groups.part_starts[part + 1] - start
+    entries, counts = advance(groups.entries, 2 * start), advance(groups.counts, start)
+    own = advance(scratch, worker * scratch_words)
+    first_of, firsts, repeats, repeated = find_repeats(entries, counts, size, multiplier, own)
+    group_of = advance(own, 3 * (size + 1))
+    for group in range(size - repeated):
+        group_of[firsts[group]] = start + group
+    for j in range(repeated):
+        first = first_of[repeats[j]]
+        counts[first] += 1
+        if last_wins:
+            set_source(entries, first, source_at(entries, repeats[j]))
+        else:
+            copy_entry(spare, start + j, entries, repeats[j])
+            set_row(spare, start + j, group_of[first])
+            if groups.has_scales:
+                spare_scales[start + j] = groups.scales[start + repeats[j]]
+    keep_firsts(groups, part, firsts, size - repeated)
+    for j in range(0 if last_wins else repeated):
+        copy_entry(entries, size - repeated + j, spare, start + j)
+        if groups.has_scales:
+            groups.scales[start + size - repeated + j] = spare_scales[start + j]
 
 
-group_parts = Kernel(_group_parts, per_worker=True)
+group_in_order = Kernel(_group_in_order, per_worker=True)
 
 
 @kernel
@@ -208,16 +138,15 @@ def list_groups(part: int, groups: Groups, absent_only: bool, out: Pointer, keys
     place = 0
     for earlier in range(part):
         place += sizes[earlier]
-    start = groups.part_starts[part]
-    for group in range(start, start + groups.part_groups[part]):
-        if not absent_only or groups.rows[group] == ABSENT:
-            out[place] = group
-            keys[place] = groups.keys[group]
-            place += 1
+    group, stop = groups.part_starts[part], place + sizes[part]
+    while place < stop:
+        out[place], keys[place] = group, key_at(groups.entries, group)
+        place += (not absent_only) | (row_at(groups.entries, group) == NO_ROW)
+        group += 1
 
 
 @inline
-def piece_of_groups(groups: Groups, task: int, pieces: int) -> tuple[int, int]:
+def groups_of(groups: Groups, task: int, pieces: int) -> tuple[int, int]:
     """Return the groups of `task` when each part is cut into `pieces` tasks."""
     part = task // pieces
     start, stop = share(task % pieces, pieces, groups.part_groups[part])

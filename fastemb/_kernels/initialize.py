@@ -10,8 +10,8 @@ import numpy as np
 
 from fastemb._kernels.half import FLOAT32, decode, encode_nearest
 from fastemb._kernels.hashing import mix, random_lanes
-from fastemb._kernels.lanes import Lanes, bits_of, fill, from_bits, to_floats, where
-from fastemb._kernels.pointers import inline
+from fastemb._kernels.lanes import LANES, Lanes, bits_of, fill, from_bits, store, to_floats, where
+from fastemb._kernels.pointers import Pointer, inline, out_of_line
 
 CONSTANT, UNIFORM, NORMAL, TRUNCATED_NORMAL = range(4)
 
@@ -27,11 +27,6 @@ class Start(NamedTuple):
 
 
 ZEROS = Start(CONSTANT, np.float32(0), np.float32(0), np.float32(0), 0)
-
-
-@inline
-def stream_of(seed: int, key: int) -> np.int64:
-    return mix(mix(seed) ^ key)
 
 
 @inline
@@ -61,19 +56,25 @@ def _normal_quantile(centered: Lanes) -> Lanes:
     return centered * above / below
 
 
-@inline
-def first_values(start: Start, format: int, stream: np.int64, column: int) -> Lanes:
-    """Return the columns from `column` on, as a row in `format` will hold them."""
-    values = fill(start.offset)
-    if start.distribution != CONSTANT:
-        steps = to_floats(random_lanes(stream, column) >> 8)
-        centered = (steps - 8388607.5) * 2.0**-23  # exact, and strictly between -1 and 1
-        if start.distribution == TRUNCATED_NORMAL:
-            draw = _truncated_normal_quantile(centered)
-        elif start.distribution == NORMAL:
-            draw = _normal_quantile(centered)
-        else:
-            draw = steps * 2.0**-24
-        values = values + draw * start.scale
-        values = where(values > start.ceiling, start.ceiling, values)
-    return values if format == FLOAT32 else decode(encode_nearest(values, format), format)
+@out_of_line
+def write_first_values(
+    out: Pointer, width: int, start: Start, format: int, key: int, first_column: int
+) -> None:
+    """Write `width` float32 columns, with the values that a row in `format` will hold."""
+    stream = mix(mix(start.seed) ^ key)
+    for column in range(0, width, LANES):
+        values = fill(start.offset)
+        if start.distribution != CONSTANT:
+            steps = to_floats(random_lanes(stream, first_column + column) >> 8)
+            centered = (steps - 8388607.5) * 2.0**-23  # exact, and strictly between -1 and 1
+            if start.distribution == TRUNCATED_NORMAL:
+                draw = _truncated_normal_quantile(centered)
+            elif start.distribution == NORMAL:
+                draw = _normal_quantile(centered)
+            else:
+                draw = steps * 2.0**-24
+            values = values + draw * start.scale
+            values = where(values > start.ceiling, start.ceiling, values)
+        if format != FLOAT32:
+            values = decode(encode_nearest(values, format), format)
+        store(out, column, width, values)

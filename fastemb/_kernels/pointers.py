@@ -14,12 +14,18 @@ Pointer: TypeAlias = Any
 LINE = 64
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = ir.IntType(32)
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": False, "boundscheck": False}
 
 
 def inline(function: _Function) -> _Function:
     """Make `function` callable from kernels, at no cost for the call."""
-    options = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
-    register_jitable(forceinline=True, _nrt=False, **options)(function)
+    register_jitable(forceinline=True, **_OPTIONS)(function)
+    return function
+
+
+def out_of_line(function: _Function) -> _Function:
+    """Make `function` callable from kernels, without a copy of it in each place."""
+    register_jitable(**_OPTIONS)(function)
     return function
 
 
@@ -71,6 +77,18 @@ def on_stack(_: Any, value: Any) -> Any:
     return types.CPointer(value)(value), generate
 
 
+@intrinsic(prefer_literal=True)
+def floats_on_stack(_: Any, count: Any) -> Any:
+    """Return room for a constant number of floats in the calling function's frame."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        slot = cgutils.alloca_once(builder, ir.ArrayType(ir.FloatType(), count.literal_value))
+        slot.align = LINE
+        return builder.bitcast(slot, ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(count), generate
+
+
 @intrinsic
 def from_stack(_: Any, pointer: Any) -> Any:
     """Read back what `on_stack` stored; Numba's own ``pointer[0]`` mishandles booleans."""
@@ -114,12 +132,19 @@ def prefetch(_: Any, pointer: Any, count: Any) -> Any:
 
 
 @inline
-def prefetch_bytes(base: Pointer, start: int, size: int) -> None:
-    """Prefetch every line that `size` bytes from `start` touch; `base` begins a line."""
-    position = start & -LINE
-    while position < start + size:
-        prefetch(base, position)
-        position += LINE
+def prefetch_record(base: Pointer, row: int, stride: int, size: int) -> None:
+    """Prefetch the first `size` bytes of a record, with no branch that depends on `row`."""
+    for position in range(0, size, LINE):
+        prefetch(base, row * stride + position)
+    if stride % LINE:
+        prefetch(base, row * stride + size - 1)
+
+
+@inline
+def prefetch_floats(values: Pointer, start: int, count: int) -> None:
+    for position in range(0, count, LINE // 4):
+        prefetch(values, start + position)
+    prefetch(values, start + count - 1)  # callers' arrays rarely begin a line
 
 
 @intrinsic

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastemb._kernels.half import FLOAT32, count_saturated, store_row
-from fastemb._kernels.initialize import Start, first_values, stream_of
+from fastemb._kernels.initialize import Start, write_first_values
 from fastemb._kernels.lanes import LANES, load, store
 from fastemb._kernels.launch import kernel, share
 from fastemb._kernels.pointers import (
@@ -13,9 +13,10 @@ from fastemb._kernels.pointers import (
     advance,
     cast,
     fetch_add,
+    floats_on_stack,
     inline,
     move_bytes,
-    prefetch_bytes,
+    prefetch_record,
 )
 
 
@@ -29,8 +30,8 @@ class Field(NamedTuple):
 
 
 @inline
-def size_of(field: Field) -> int:
-    return field.width * (4 if field.format == FLOAT32 else 2)
+def size_of(width: int, format: int) -> int:
+    return width * (4 if format == FLOAT32 else 2)
 
 
 @inline
@@ -54,15 +55,19 @@ def create(
 ) -> None:
     """Give each row its key's first value and fresh slots."""
     first, last = share(task, tasks, count)
-    ahead = rows_ahead(field.stride)
+    ahead, wide = rows_ahead(field.stride), floats_on_stack(LANES)
     for i in range(first, last):
         if i + ahead < last:
-            prefetch_bytes(records, rows[i + ahead] * field.stride, field.stride)
+            prefetch_record(records, rows[i + ahead], field.stride, field.stride)
         record = advance(records, rows[i] * field.stride)
-        stream = stream_of(start.seed, keys[i])
-        for column in range(0, field.width, LANES):
-            values = first_values(start, FLOAT32, stream, column)
-            store_row(record, field.format, column, field.width, values)
+        if field.format == FLOAT32:
+            write_first_values(
+                cast(record, np.float32), field.width, start, field.format, keys[i], 0
+            )
+        else:
+            for column in range(0, field.width, LANES):
+                write_first_values(wide, LANES, start, field.format, keys[i], column)
+                store_row(record, field.format, column, field.width, load(wide, 0, LANES))
         slots = cast(advance(record, field.stride - 4 * slot_width), np.float32)
         for column in range(0, slot_width, LANES):
             store(slots, column, slot_width, load(fresh_slots, column, slot_width))
@@ -83,12 +88,13 @@ def write(
 ) -> None:
     """Set the field of ``rows[i]`` to the values from ``sources[i] * source_stride`` on."""
     first, last = share(task, tasks, count)
-    ahead = rows_ahead(size_of(field))
+    base, size = advance(records, field.offset), size_of(field.width, field.format)
+    ahead = rows_ahead(size)
     past_range = 0
     for i in range(first, last):
         if i + ahead < last:
-            prefetch_bytes(records, rows[i + ahead] * field.stride + field.offset, size_of(field))
-        target = advance(records, rows[i] * field.stride + field.offset)
+            prefetch_record(base, rows[i + ahead], field.stride, size)
+        target = advance(base, rows[i] * field.stride)
         source = advance(values, sources[i] * source_stride)
         for column in range(0, field.width, LANES):
             lanes = load(source, column, field.width)

@@ -1,27 +1,29 @@
 """Build an optimizer's own update kernel around its rule."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from fastemb._kernels.group import Groups, piece_of_groups
+from fastemb._kernels.group import Groups, groups_of
 from fastemb._kernels.half import FLOAT32, count_saturated, encode_stochastic, load_row
 from fastemb._kernels.hashing import mix, random_lanes
-from fastemb._kernels.index import ABSENT
 from fastemb._kernels.lanes import LANES, load, store, where
-from fastemb._kernels.launch import Kernel
+from fastemb._kernels.partition import NO_ROW, key_at, row_at
 from fastemb._kernels.pointers import (
     Pointer,
     advance,
     cast,
     fetch_add,
     inline,
-    prefetch_bytes,
+    prefetch_floats,
+    prefetch_record,
 )
 from fastemb._kernels.records import rows_ahead
 from fastemb._kernels.rules import Shape
-from fastemb._kernels.sums import Spread, sum_group
+from fastemb._kernels.sums import copy_gradient, gradient_of
+from fastemb._kernels.widths import KernelFor, by_width
 
 SATURATED, FAILED = range(2)
 """What the kernel counts: values past the row format's range, and rows whose rule raised."""
@@ -77,18 +79,21 @@ def scratch_size(dim: int) -> int:
 
 
 def build_update(
-    name: str,
-    apply_rule: Callable[..., bool],
-    shape: Shape,
-    format: int,
-    fixed_dim: int,
-    cache: bool,
-) -> Kernel:
-    """Compile for rows of `fixed_dim` columns or, if that is 0, for any number."""
+    name: str, apply_rule: Callable[..., bool], shape: Shape, cache: bool
+) -> KernelFor:
+    # Moments that decay for long turn subnormal and stick there, which triples a step's time.
+    options = {"per_worker": True, "flush_subnormals": True, "cache": cache}
+    decorate = by_width(name=f"{name}_{shape.label}", every_format=False, **options)
+    return decorate(functools.partial(_update_body, apply_rule, shape))
+
+
+def _update_body(
+    apply_rule: Callable[..., bool], shape: Shape, fixed_dim: int, format: int
+) -> Callable[..., None]:
     row_wide_slots = shape.slot_widths.count(None)
     other_slot_floats = sum(width or 0 for width in shape.slot_widths)
 
-    def update(
+    def body(
         task: int,
         worker: int,
         pieces: int,
@@ -96,7 +101,7 @@ def build_update(
         any_dim: int,
         groups: Groups,
         grads: Pointer,
-        spread: Spread,
+        sums: Pointer,
         coefficients: Pointer,
         settings: Settings,
         noise_seed: int,
@@ -109,42 +114,37 @@ def build_update(
         stride = row_size + 4 * (row_wide_slots * dim + other_slot_floats)
         gradient = advance(scratch, worker * scratch_floats)
         wide_row = advance(gradient, dim + LANES & -LANES)
-        first, last = piece_of_groups(groups, task, pieces)
-        horizon = groups.ends[last - 1] if last > first else 0
-        ahead = rows_ahead(stride)
-        past_range = 0
-        for group in range(first, last):
-            if group + ahead < last:
-                prefetch_bytes(records, max(groups.rows[group + ahead], 0) * stride, stride)
-            if groups.rows[group] == ABSENT:  # not admitted
+        first, last_group = groups_of(groups, task, pieces)
+        last = groups.part_starts[task + 1] if settings.one_by_one else last_group
+        entries, ahead, past_range = groups.entries, rows_ahead(stride), 0
+        for i in range(min(first + ahead, last_group) - 1, first - 1, -1):
+            prefetch_record(records, row_at(entries, i), stride, stride)
+        for i in range(first, last):
+            if i + ahead < last:
+                prefetch_floats(gradient_of(groups, i + ahead, grads, sums, dim), 0, dim)
+            copy_gradient(gradient, groups, i, gradient_of(groups, i, grads, sums, dim), dim)
+            if i + ahead < last_group:
+                prefetch_record(records, row_at(entries, i + ahead), stride, stride)
+            number = row_at(entries, i if i < last_group else row_at(entries, i))
+            if number == NO_ROW:  # not admitted
                 continue
-            record = advance(records, groups.rows[group] * stride)
+            record = advance(records, number * stride)
             row = cast(record, np.float32) if format == FLOAT32 else wide_row
-            slots = cast(advance(record, row_size), np.float32)
             if format != FLOAT32:
                 _widen(record, format, row, dim)
-            end = np.int64(groups.ends[group])
-            start = end - groups.counts[group]
-            while True:
-                stop = start + 1 if settings.one_by_one else end
-                sum_group(gradient, dim, grads, spread, groups.order, start, stop, horizon)
-                if settings.clips_or_decays:
-                    _clamp(gradient, dim, settings.gradient_min, settings.gradient_max)
-                    if settings.decay:
-                        _decay(row, dim, settings.decay)
-                if not apply_rule(row, gradient, slots, dim, coefficients):
-                    fetch_add(advance(counters, FAILED), 1)
-                if settings.clips_weights:
-                    _clamp(row, dim, settings.weight_min, settings.weight_max)
-                start = stop
-                if start == end:
-                    break
+            if settings.clips_or_decays:
+                _clamp(gradient, dim, settings.gradient_min, settings.gradient_max)
+                if settings.decay:
+                    _decay(row, dim, settings.decay)
+            slots = cast(advance(record, row_size), np.float32)
+            if not apply_rule(row, gradient, slots, dim, coefficients):
+                fetch_add(advance(counters, FAILED), 1)
+            if settings.clips_weights:
+                _clamp(row, dim, settings.weight_min, settings.weight_max)
             if format != FLOAT32:
-                stream = mix(mix(noise_seed) ^ groups.keys[group])
+                stream = mix(mix(noise_seed) ^ key_at(entries, i))
                 past_range += _narrow(record, format, row, dim, stream)
         if past_range:
             fetch_add(advance(counters, SATURATED), past_range)
 
-    update.__name__ = update.__qualname__ = f"{name}_{shape.label}_{format}_{fixed_dim}"
-    # Moments that decay for long turn subnormal and stick there, which triples a step's time.
-    return Kernel(update, per_worker=True, flush_subnormals=True, cache=cache)
+    return body

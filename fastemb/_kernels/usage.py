@@ -1,8 +1,8 @@
 """What a table notes about each row: when it changed and, for policies, how it has been used."""
 
-from fastemb._kernels.group import Groups, piece_of_groups
-from fastemb._kernels.index import ABSENT
+from fastemb._kernels.group import Groups, groups_of
 from fastemb._kernels.launch import kernel, share
+from fastemb._kernels.partition import NO_ROW, row_at
 from fastemb._kernels.pointers import Pointer, advance, prefetch
 
 KEY, COUNT, LAST_STEP = range(3)
@@ -39,7 +39,6 @@ def note_step(
     task: int,
     pieces: int,
     groups: Groups,
-    occurrences: Pointer,
     usage: Pointer,
     has_usage: bool,
     step: int,
@@ -47,19 +46,19 @@ def note_step(
     epoch: int,
 ) -> None:
     """Count the groups' occurrences and stamp their rows. An `epoch` of 0 means no stamps."""
-    first, last = piece_of_groups(groups, task, pieces)
+    first, last = groups_of(groups, task, pieces)
     for group in range(first, last):
         if group + AHEAD < last:
-            coming = max(groups.rows[group + AHEAD], 0)
+            coming = row_at(groups.entries, group + AHEAD)
             if has_usage:
                 prefetch(usage, coming * USAGE_FIELDS + COUNT)
                 prefetch(usage, coming * USAGE_FIELDS + LAST_STEP)
             if epoch:
                 prefetch(stamps, coming)
-        row = groups.rows[group]
-        if row != ABSENT and has_usage:
+        row = row_at(groups.entries, group)
+        if row != NO_ROW and has_usage:
             entry = advance(usage, row * USAGE_FIELDS)
-            entry[COUNT] += min(occurrences[group], 2**63 - 1 - entry[COUNT])
+            entry[COUNT] += min(groups.counts[group], 2**63 - 1 - entry[COUNT])
             entry[LAST_STEP] = step
-        if row != ABSENT and epoch:
+        if row != NO_ROW and epoch:
             stamps[row] = epoch

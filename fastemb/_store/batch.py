@@ -3,11 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastemb._checks import Float32s, Int64s
-from fastemb._kernels.bags import number_bags
-from fastemb._kernels.launch import tasks_for
 
 MAX_BATCH = 2**31 - 1  # positions are int32
 NO_FLOATS = np.empty(0, np.float32)
@@ -20,10 +17,6 @@ class Batch(NamedTuple):
     weights: Float32s | None = None
     divisors: Float32s | None = None  # of each bag's sum
     scales: Float32s | None = None  # each key's share of its bag's gradient
-
-    def write_bag_numbers(self, out: NDArray[np.int32], threads: int) -> None:
-        tasks = tasks_for(threads)
-        number_bags(tasks, threads, tasks, self.offsets, self.shape[0], out)
 
 
 class Gradients(NamedTuple):

@@ -1,129 +1,138 @@
-"""Run the kernels that group a batch by key and sum its hot keys."""
+"""Run the kernels that group a batch by key and sum its gradients."""
 
 import os
 
 import numpy as np
 
-from fastemb._checks import Int64s
-from fastemb._kernels import group as kernels
-from fastemb._kernels.group import PARTIAL_SPACING, SUM_BLOCK, Groups, Parts
+from fastemb._checks import Float32s, Int64s
+from fastemb._kernels import group, partition, sums
+from fastemb._kernels.bags import number_bags
+from fastemb._kernels.half import FLOAT32
 from fastemb._kernels.launch import tasks_for
-from fastemb._kernels.sums import Spread, sum_blocks
-from fastemb._store.batch import MAX_BATCH, NO_FLOATS, Gradients
+from fastemb._store.batch import MAX_BATCH, NO_FLOATS, Batch, Gradients
 from fastemb._store.buffers import Buffers
 
-_PART_SIZE = 8192  # positions whose table and groups fit a core's cache
+_PART_SIZE = 4096  # positions whose entries and table stay in a core's cache
 _MAX_PART_BITS = 11
 _MOST_KEPT = 1 << 18  # positions; a larger workspace is not worth holding on to
-_PIECES = 2  # tasks a part, to even out the threads' loads
-_PART_SALT, _TABLE_SALT = (int.from_bytes(os.urandom(7), "little") for _ in range(2))
+_CACHED_FLOATS = 1 << 17  # so few gradients are in the cache without a prefetch
+# Random, so that no fixed set of keys collides. Results never depend on them.
+_SALT = int.from_bytes(os.urandom(7), "little")
+_MULTIPLIER = 0x61C8864680B583EB ^ int.from_bytes(os.urandom(5), "little") << 1
 
 
 def _part_bits(count: int, threads: int) -> int:
-    parts = max(-(-count // _PART_SIZE), 1 if threads == 1 else 4 * threads)
+    parts = max(-(-count // _PART_SIZE), 1 if threads == 1 else tasks_for(threads))
     return min((parts - 1).bit_length(), _MAX_PART_BITS)
 
 
 class Grouping:
-    """A workspace that holds the groups of the batch it was last run on."""
+    """A workspace for one batch at a time: `partition` it, then group it in one of two ways."""
 
-    def __init__(self, capacity: int, bits: int, buffers: Buffers) -> None:
-        self._capacity, self._bits, self._buffers = capacity, bits, buffers
-        self.parts = 2 << bits if bits else 1
-        self._totals = np.empty((3, self.parts), np.int64)
-        self.groups = Groups(
-            np.zeros(self.parts + 1, np.int64),
-            self._totals[0],
-            self._totals[1],
-            self._totals[2],
-            keys=buffers.empty((capacity,), np.int64),
-            rows=buffers.empty((capacity,), np.int64),
-            counts=buffers.empty((capacity,), np.int32),
-            ends=buffers.empty((capacity,), np.int32),
-            order=buffers.empty((capacity,), np.int32),
-            blocks=np.empty(2 * (capacity // PARTIAL_SPACING + 1), np.int32),
+    def __init__(self, capacity: int, bits: int, threads: int, buffers: Buffers) -> None:
+        self._capacity, self._threads, self._buffers = capacity, threads, buffers
+        self._twins = 1 << bits if bits else 0
+        self.parts = (1 << bits) + self._twins
+        self._tasks = 1 if threads == 1 else 4 * threads
+        self._totals = np.zeros((2, self.parts), np.int64)
+        words = buffers.empty((2 * capacity,), np.int64)
+        self.entries = words.view(partition.ENTRY)
+        # The counts are written after the ranks have been used, so they share an array.
+        counts = buffers.empty((capacity,), np.int32)
+        starts = np.zeros(self.parts + 1, np.int64)
+        self.groups = self._unscaled = group.Groups(
+            starts, self._totals[0], self._totals[1], words, counts, NO_FLOATS, False
         )
-        self._per_position = buffers.empty((capacity,), np.int32)  # parts, and later bags
+        self._parts = partition.Parts(
+            bits,
+            _SALT,
+            hot_keys=np.empty(self._twins, np.int64),
+            of_position=buffers.empty((capacity,), np.uint16),
+            ranks=counts,
+            places=np.empty(self._tasks * 2 << bits, np.int64),
+        )
+        self._largest = np.zeros(2, np.int64)  # part, and twin
         self._scratch = np.empty(0, np.int32)
-        self._plain_spread = Spread(self._per_position, False, NO_FLOATS, False, NO_FLOATS)
-        self.count = self.distinct = self.absent = self._blocks = 0
+        self.count = self.absent = 0
 
     @classmethod
     def fit(cls, old: "Grouping | None", count: int, threads: int, buffers: Buffers) -> "Grouping":
         """Return `old` if it suits a batch of `count` keys, and a new workspace otherwise."""
         if count > MAX_BATCH:
-            raise ValueError(f"ids must hold at most {MAX_BATCH:,} keys a step, got {count:,}")
+            raise ValueError(f"ids must hold at most {MAX_BATCH:,} keys a call, got {count:,}")
         bits = _part_bits(count, threads)
-        if old is not None and old._bits == bits and count <= old._capacity:
+        if old and old._parts.bits == bits and old._threads == threads and count <= old._capacity:
             return old
-        return cls(count + count // 8, bits, buffers)
+        return cls(count + count // 8, bits, threads, buffers)
 
     @property
     def is_worth_keeping(self) -> bool:
         return self.count <= _MOST_KEPT
 
-    def tasks(self, threads: int) -> tuple[int, int]:
-        """Return the tasks of a kernel over the groups, and how many of them make a part."""
-        pieces = _PIECES if threads > 1 else 1
-        return self.parts * pieces, pieces
-
-    def run(self, keys: Int64s, rows: Int64s, threads: int) -> None:
-        """Group `keys`, whose row numbers are `rows`."""
-        groups, count = self.groups, len(keys)
-        largest = count
-        if self._bits and count:
-            largest = self._partition(keys, threads)
+    def partition(self, batch: Batch, keys: Int64s, rows: Int64s, threads: int) -> None:
+        """Deal out the batch, given a private copy of its `keys` and their `rows`."""
+        tasks, parts, groups, count = self._tasks, self._parts, self._unscaled, len(keys)
+        if parts.bits:
+            partition.pick_hot_keys(1, 1, parts, keys, count)
+            partition.count_parts(tasks, threads, tasks, parts, keys, count)
+            partition.place_parts(1, 1, tasks, parts, groups.part_starts, self._largest)
         else:
-            groups.part_starts[1:] = count
-        if count > SUM_BLOCK:
-            groups.blocks.fill(0)
-        size = kernels.scratch_size(largest)
-        if len(self._scratch) < size * threads:
-            self._scratch = self._buffers.empty((size * threads * 9 // 8,), np.int32)
-        arguments = (_TABLE_SALT, groups, keys, rows, self._scratch, size)
-        kernels.group_parts(self.parts, threads, self._bits, *arguments)
-        self.count = count
-        self.distinct, self.absent, self._blocks = map(sum, self._totals.tolist())
+            groups.part_starts[1] = self._largest[0] = count
+        bags, scales = (groups.counts, False), (NO_FLOATS, False)
+        if batch.offsets is not None:
+            bags = self._buffers.empty((count,), np.int32), True
+            number_bags(tasks, threads, tasks, batch.offsets, batch.shape[0], bags[0])
+        if batch.scales is not None:
+            scales = batch.scales, True
+            entry_scales = self._buffers.empty((count,), np.float32)
+            groups = groups._replace(scales=entry_scales, has_scales=True)
+        positions = (keys, rows, count, *bags, *scales)
+        partition.scatter(tasks, threads, tasks, parts, *positions, groups.entries, groups.scales)
+        self.groups, self.count = groups, count
 
-    def _partition(self, keys: Int64s, threads: int) -> int:
-        tasks = 1 if threads == 1 else 2 * threads
-        hot_keys, largest = np.empty(self.parts // 2, np.int64), np.empty(1, np.int64)
-        cursors = np.empty(tasks * self.parts, np.int64)
-        parts = Parts(self._bits, _PART_SALT, hot_keys, self._per_position, cursors)
-        kernels.pick_hot_keys(1, 1, parts, keys, len(keys))
-        kernels.count_parts(tasks, threads, tasks, parts, keys, len(keys))
-        kernels.place_parts(1, 1, tasks, parts, self.groups.part_starts, largest)
-        kernels.scatter(tasks, threads, tasks, parts, keys, len(keys), self.groups)
-        return int(largest[0])
+    def group_and_sum(self, grads: Float32s, dim: int, threads: int) -> Float32s:
+        """Group, and return the sums of repeated keys' gradients."""
+        parts, twin_tasks = self.parts - self._twins, self._tasks if self._twins else 0
+        out = self._buffers.empty((sums.sums_needed(self.count, self._twins) * dim,), np.float32)
+        sums.group_and_sum(self.count, dim, FLOAT32)(
+            *(parts + twin_tasks, threads, parts, twin_tasks, self.groups, _MULTIPLIER),
+            *self._scratch_for(int(self._largest[0]), threads),
+            *(dim, grads, len(grads) <= _CACHED_FLOATS, out, np.zeros(1, np.int64)),
+        )
+        if self._twins:
+            sums.finish_twins(1, 1, parts, self.groups, dim, out)
+        self.absent = sum(self.groups.part_absent.tolist())
+        return out
+
+    def group_in_order(self, threads: int, *, last_wins: bool) -> None:
+        """Group with no sums; see the kernel."""
+        spare = 0 if last_wins else self.count
+        group.group_in_order(
+            *(self.parts, threads, self.groups, _MULTIPLIER),
+            *self._scratch_for(int(self._largest.max()), threads),
+            last_wins,
+            self._buffers.empty((2 * spare,), np.int64),
+            self._buffers.empty((spare,), np.float32),
+        )
+        self.absent = sum(self.groups.part_absent.tolist())
+
+    def _scratch_for(self, largest: int, threads: int) -> tuple[np.ndarray, int]:
+        words = group.scratch_size(largest)
+        if len(self._scratch) < words * threads:
+            self._scratch = self._buffers.empty((words * threads * 9 // 8,), np.int32)
+        return self._scratch, words
 
     def list(self, threads: int, *, absent_only: bool = False) -> tuple[Int64s, Int64s]:
         """Return the groups' numbers and keys."""
-        count = self.absent if absent_only else self.distinct
-        numbers, keys = (self._buffers.empty((count,), np.int64) for _ in range(2))
-        kernels.list_groups(self.parts, threads, self.groups, absent_only, numbers, keys)
+        count = self.absent if absent_only else sum(self.groups.part_groups.tolist())
+        numbers, keys = np.empty(count, np.int64), np.empty(count, np.int64)
+        group.list_groups(self.parts, threads, self.groups, absent_only, numbers, keys)
         return numbers, keys
 
-    def occurrences(self, gradients: Gradients, threads: int) -> np.ndarray:
-        """Return how often each group's key occurred, by group number."""
-        if gradients.occurrences is None:
-            return self.groups.counts
-        numbers, _ = self.list(threads)
-        running = np.concatenate([[0], gradients.occurrences[self.groups.order[: self.count]]])
-        running, ends = running.cumsum(), self.groups.ends[numbers]
-        counts = np.empty_like(self.groups.counts)
-        totals = running[ends] - running[ends - self.groups.counts[numbers]]
-        counts[numbers] = np.minimum(totals, MAX_BATCH)
-        return counts
-
-    def spread(self, gradients: Gradients, dim: int, threads: int, *, sums: bool = True) -> Spread:
-        """Say where each position's gradient is and, with `sums`, sum hot keys' blocks."""
-        batch, spread = gradients.batch, self._plain_spread
-        if batch.offsets is not None:
-            batch.write_bag_numbers(self._per_position, threads)
-            scales = NO_FLOATS if batch.scales is None else batch.scales
-            spread = Spread(self._per_position, True, scales, batch.scales is not None, NO_FLOATS)
-        if self._blocks and sums:
-            blocks, tasks = self.count // PARTIAL_SPACING + 1, tasks_for(threads) * 2
-            spread = spread._replace(partials=self._buffers.empty((blocks * dim,), np.float32))
-            sum_blocks(tasks, threads, tasks, dim, gradients.values, spread, self.groups, blocks)
-        return spread
+    def recount(self, gradients: Gradients, threads: int) -> None:
+        """Count each key as the occurrences it stands for, if the gradients are already sums."""
+        if gradients.occurrences is not None:
+            numbers, keys = self.list(threads)
+            distinct, inverse = np.unique(gradients.batch.keys, return_inverse=True)
+            totals = np.bincount(inverse, gradients.occurrences, len(distinct))
+            self.groups.counts[numbers] = np.minimum(totals, MAX_BATCH)[distinct.searchsorted(keys)]

@@ -24,10 +24,11 @@ def read_batch(
     """Fill `out` with the field of each of the batch's `keys`, at `rows`, or of each bag."""
     tasks, flat = tasks_for(threads), out.reshape(-1)
     if batch.offsets is None:
-        gather(tasks, threads, tasks, records, field, start, keys, rows, len(rows), flat)
+        kernel = gather(len(rows), field.width, field.format)
+        kernel(tasks, threads, tasks, records, field, start, keys, rows, len(rows), flat)
         return
     weights, divisors = batch.weights, batch.divisors
-    pool(
+    pool(len(rows), field.width, field.format)(
         *(tasks, threads, tasks, records, field, start, keys, rows),
         *(batch.offsets, batch.shape[0]),
         *(NO_FLOATS if weights is None else weights, weights is not None),

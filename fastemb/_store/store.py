@@ -14,6 +14,7 @@ from fastemb._kernels.initialize import Start
 from fastemb._kernels.launch import Call, commit, tasks_for
 from fastemb._kernels.update import SATURATED
 from fastemb._kernels.usage import LAST_STEP
+from fastemb._store.batch import Batch
 from fastemb._store.buffers import Buffers
 from fastemb._store.directory import NOTHING, Directory
 from fastemb._store.grouping import Grouping
@@ -117,10 +118,11 @@ class Store:
         self._last_lookup = located if count <= _MOST_REMEMBERED and not exclusive else None
         return located
 
-    def group(self, keys: Int64s, threads: int) -> Grouping:
-        grouping = Grouping.fit(self._grouping, len(keys), threads, self.buffers)
-        located = self.locate(keys, threads, exclusive=True)
-        grouping.run(located.keys, located.rows, threads)
+    def partition(self, batch: Batch, threads: int) -> Grouping:
+        """Return the workspace, with the batch's keys found and dealt into parts."""
+        grouping = Grouping.fit(self._grouping, len(batch.keys), threads, self.buffers)
+        located = self.locate(batch.keys, threads, exclusive=True)
+        grouping.partition(batch, located.keys, located.rows, threads)
         self._grouping = grouping if grouping.is_worth_keeping else None
         return grouping
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastemb._checks import Float32s, Int64s
 from fastemb._kernels.launch import tasks_for
-from fastemb._kernels.sums import sum_groups
+from fastemb._kernels.sums import collect_sums
 from fastemb._kernels.threads import Team, work_of
 from fastemb._store.batch import Gradients
 from fastemb._store.buffers import Buffers
@@ -23,12 +23,11 @@ def sum_by_key(gradients: Gradients, dim: int, buffers: Buffers) -> Sums:
     keys = gradients.batch.keys.copy()
     with Team(work_of(len(keys), dim)) as threads:
         grouping = Grouping.fit(None, len(keys), threads, buffers)
-        grouping.run(keys, keys, threads)
+        grouping.partition(gradients.batch, keys, keys, threads)
+        sums = grouping.group_and_sum(gradients.values, dim, threads)
+        grouping.recount(gradients, threads)
         numbers, distinct = grouping.list(threads)
-        spread, tasks = grouping.spread(gradients, dim, threads), tasks_for(threads)
-        sums = buffers.empty((len(numbers), dim), np.float32)
-        source = (dim, gradients.values, spread, grouping.groups)
-        sum_groups(tasks, threads, tasks, *source, numbers, len(numbers), len(keys), sums.ravel())
-        return Sums(
-            distinct, sums, grouping.occurrences(gradients, threads)[numbers].astype(np.int64)
-        )
+        out, tasks = buffers.empty((len(numbers), dim), np.float32), tasks_for(threads)
+        chosen = (grouping.groups, numbers, len(numbers))
+        collect_sums(tasks, threads, tasks, *chosen, dim, gradients.values, sums, out.reshape(-1))
+        return Sums(distinct, out, grouping.groups.counts[numbers].astype(np.int64))

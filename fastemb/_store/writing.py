@@ -8,8 +8,10 @@ from fastemb._checks import Float32s, Int64s
 from fastemb._kernels.index import ABSENT
 from fastemb._kernels.initialize import ZEROS
 from fastemb._kernels.launch import Call, tasks_for
+from fastemb._kernels.partition import NO_ROW
 from fastemb._kernels.records import Field, write
 from fastemb._kernels.update import SATURATED
+from fastemb._store.batch import Batch
 from fastemb._store.directory import Directory
 from fastemb._store.store import Store, plan_erase
 
@@ -19,13 +21,13 @@ class Upsert:
 
     def __init__(self, store: Store, keys: Int64s, threads: int) -> None:
         self._store, self._threads = store, threads
-        grouping = store.group(keys, threads)
+        grouping = store.partition(Batch(keys, keys.shape), threads)
+        grouping.group_in_order(threads, last_wins=True)
         numbers, self.keys = grouping.list(threads)
-        groups = grouping.groups
-        self.sources = groups.order[groups.ends[numbers] - 1].astype(np.int64)  # the last repeat
-        self.repeated = self.keys[groups.counts[numbers] > 1]
-        self.rows = groups.rows[numbers]
-        self._is_new = self.rows == ABSENT
+        self.sources = grouping.entries["source"][numbers].astype(np.int64)
+        self.repeated = self.keys[grouping.groups.counts[numbers] > 1]
+        self.rows = grouping.entries["row"][numbers].astype(np.int64)
+        self._is_new = self.rows == NO_ROW
         self.calls: list[Call] = []
 
     def plan_rows(self, values: Float32s) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 
 from fastemb._checks import MAX_FLOAT32, Float32s, check_real
 from fastemb._kernels.half import BFLOAT16, FLOAT32
-from fastemb._kernels.launch import Kernel
 from fastemb._kernels.rules import Shape, wrap_rule
 from fastemb._kernels.update import Settings, build_update
+from fastemb._kernels.widths import KernelFor
 from fastemb._store.layout import Layout
 from fastemb._store.stepping import Update
 from fastemb.optim._base import Optimizer, Slot, Step
@@ -35,7 +35,7 @@ class Driver:
         self.layout = Layout(dim, format, [(s.name, s.width or dim, s.fill) for s in slots])
         self._is_built_in = type(optimizer).__module__ == "fastemb.optim"
         self._settings = _settings(optimizer, format)
-        self._kernel_for: dict[int, Callable[[int, int], Kernel]] = {}
+        self._kernel_for: dict[int, KernelFor] = {}
 
     def update(self, number: int, learning_rate: Any) -> Update:
         """Prepare step `number`. A rule that cannot run fails here."""
@@ -112,15 +112,11 @@ def _with_checks(rule: Callable[..., None]) -> Any:
 
 
 @functools.cache
-def _kernels(
-    name: str, rule: Callable[..., None], shape: Shape, built_in: bool
-) -> Callable[[int, int], Kernel]:
+def _kernels(name: str, rule: Callable[..., None], shape: Shape, built_in: bool) -> KernelFor:
     # A user's rule may depend on any global or file, so it is never cached on disk.
     label = name if built_in else f"custom_{id(rule)}"
     apply_rule = wrap_rule(label, rule, shape, guarded=not built_in)
-    return functools.cache(
-        functools.partial(build_update, label, apply_rule, shape, cache=built_in)
-    )
+    return build_update(label, apply_rule, shape, cache=built_in)
 
 
 def _settings(optimizer: Optimizer, format: int) -> Settings:
