@@ -4,8 +4,8 @@ import contextlib
 import functools
 import hashlib
 import pickle
-from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -22,21 +22,30 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def cache_name(label: str) -> str:
-    """Name a build. Numba keys its cache on the name, but not on options or callees' source."""
-    return f"{_PREFIX}{_source_digest()}_{label}"
+def compile_once(
+    function: Any, scope: dict[str, Any], name: str, signature: Any, cache: bool, **options: Any
+) -> Any:
+    """Compile `function`, with the globals `scope`, for `signature` alone.
 
-
-def compile_once(function: Callable[..., Any], signature: Any, cache: bool, **options: Any) -> Any:
-    """Compile `function` for `signature` alone."""
+    Numba keys its cache on a function's name, but not on options, globals or callees' source. So
+    `name` must stand for all that the build depends on, beyond the package's source.
+    """
+    named = FunctionType(function.__code__, scope, None, None, function.__closure__)
+    named.__name__ = named.__qualname__ = f"{_PREFIX}{_source_digest()}_{name}"
+    compiled = numba.njit(**options)(named)
     if cache:
         # No writable folder, a full disk or a damaged cache file.
         with contextlib.suppress(RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-            compiled = numba.njit(signature, cache=True, **options)(function)
-            if compiled.stats.cache_misses:
-                _prune(Path(compiled.stats.cache_path))
-            return compiled
-    return numba.njit(signature, **options)(function)
+            cached = numba.njit(cache=True, **options)(named)
+            # Numba's key holds the pickled closure, which differs in every process.
+            cached._cache._index_key = lambda kinds, codegen: (kinds, codegen.magic_tuple())
+            cached.compile(signature)
+            if cached.stats.cache_misses:
+                _prune(Path(cached.stats.cache_path))
+            compiled = cached
+    compiled.compile(signature)
+    compiled.disable_compile()
+    return compiled
 
 
 def _prune(folder: Path) -> None:

@@ -145,6 +145,19 @@ def list_groups(part: int, groups: Groups, absent_only: bool, out: Pointer, keys
         group += 1
 
 
+@kernel
+def number_positions(part: int, groups: Groups, out: Pointer) -> None:
+    """After `group_in_order` has kept the repeats, give each position its group's place in the
+    order of `list_groups`.
+    """
+    start, listed = groups.part_starts[part], 0
+    for earlier in range(part):
+        listed += groups.part_groups[earlier]
+    for i in range(start, groups.part_starts[part + 1]):
+        group = i if i < start + groups.part_groups[part] else row_at(groups.entries, i)
+        out[source_at(groups.entries, i)] = listed + group - start
+
+
 @inline
 def groups_of(groups: Groups, task: int, pieces: int) -> tuple[int, int]:
     """Return the groups of `task` when each part is cut into `pieces` tasks."""

@@ -34,11 +34,11 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _pointer_type(kind: Any) -> Any:
+def pointer_type(kind: Any) -> Any:
     if isinstance(kind, types.Array):
         return types.CPointer(kind.dtype)
     if isinstance(kind, types.BaseTuple):
-        members = [_pointer_type(member) for member in kind]
+        members = [pointer_type(member) for member in kind]
         return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
     return kind
 
@@ -51,7 +51,7 @@ def _pointer_value(context: Any, builder: Any, kind: Any, value: Any) -> Any:
             _pointer_value(context, builder, member, builder.extract_value(value, position))
             for position, member in enumerate(kind)
         ]
-        return context.make_tuple(builder, _pointer_type(kind), members)
+        return context.make_tuple(builder, pointer_type(kind), members)
     return value
 
 
@@ -62,7 +62,7 @@ def as_pointers(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _pointer_value(context, builder, value, arguments[0])
 
-    return _pointer_type(value)(value), generate
+    return pointer_type(value)(value), generate
 
 
 @intrinsic

@@ -24,11 +24,13 @@ def by_width(
     """
 
     def decorate(factory: Factory) -> KernelFor:
+        label = name or factory.__name__
+
         @functools.cache
         def build(dim: int, format: int) -> Kernel:
             body = factory(dim, format)
-            body.__name__ = body.__qualname__ = f"{name or factory.__name__}_{dim}_{format + 1}"
-            return Kernel(body, **options)
+            body.__name__ = f"{label}_{dim}_{format + 1}"
+            return Kernel(body, label=label, **options)
 
         def kernel_for(keys: int, dim: int, format: int) -> Kernel:
             if dim <= MAX_FIXED_DIM and keys * max(dim, 16) >= _LEAST_VALUES:

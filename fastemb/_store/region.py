@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 HUGE_PAGE = 2 << 20
+# A shared anonymous map, Python's default, gets no huge pages and SIGBUS past its first size.
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 _forks = 0
 
 
@@ -42,7 +44,7 @@ def _no_memory(size: int, error: BaseException) -> MemoryError:
 def allocate(size: int) -> mmap.mmap:
     """Map at least `size` private bytes. Pages cost nothing until they are written."""
     try:
-        memory = mmap.mmap(-1, _round_up(size), access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, _round_up(size), **_PRIVATE)
     except (OSError, OverflowError) as error:
         raise _no_memory(size, error) from None
     if size >= HUGE_PAGE:
@@ -90,7 +92,7 @@ class Region:
         self.__dict__.pop("array", None)
         try:
             self._memory.resize(size)
-        except (BufferError, SystemError, TypeError, ValueError):
+        except (BufferError, SystemError, AttributeError):
             # A traceback still holds a view, or the system cannot remap.
             memory = allocate(size)
             kept = min(size, len(self._memory))

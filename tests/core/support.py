@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+EDGE_KEYS = [0, -1, -2, -(2**63), 2**63 - 1]
+
+
+def state(table):
+    """Everything a table holds, as bytes, so that equal means bit for bit."""
+    return [_state_of(table.retrieve()), table.stats()["admitted"], table.stats()["evicted"]]
+
+
+def _state_of(rows):
+    if rows is None:
+        return None
+    arrays = [rows.keys, rows.values, rows.counts, rows.last_steps, *rows.slots.values()]
+    return [rows.step, _state_of(rows.waiting), *(a is None or a.tobytes() for a in arrays)]
+
+
+def random_grads(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def run_python(source, *arguments, timeout=600, **variables):
+    """Run `source` in a new interpreter and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
