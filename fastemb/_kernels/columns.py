@@ -1,7 +1,7 @@
 """Copy bytes between records, where a row's fields lie together, and one block for each field."""
 
 from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, advance, move_bytes, prefetch_bytes
+from fastemb._kernels.pointers import Pointer, advance, move_bytes, prefetch_record
 from fastemb._kernels.records import rows_ahead
 
 SPAN_FIELDS = 3
@@ -24,7 +24,7 @@ def transpose(
     ahead = rows_ahead(stride)
     for i in range(count):
         if i + ahead < count:
-            prefetch_bytes(records, rows[i + ahead] * stride, stride)
+            prefetch_record(records, rows[i + ahead], stride, stride)
         for number in range(span_count):
             span = advance(spans, number * SPAN_FIELDS)
             field = advance(records, rows[i] * stride + span[0])
