@@ -1,7 +1,6 @@
 """A checkpoint with the links that it rests on, back to a full one."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -37,6 +36,10 @@ class History(NamedTuple):
     @property
     def source(self) -> str:
         return self.links[-1].manifest.path
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for link in self.links for part in link.parts]
 
     def narrowed(self, shard: Shard) -> "History":
         links = [
@@ -100,8 +103,7 @@ def open_chain(
         name: History([_link(manifest, name) for manifest in chain], WHOLE).narrowed(shard)
         for name in chain[-1].tables
     }
-    links = itertools.chain.from_iterable(history.links for history in histories.values())
-    parts = [part for link in links for part in link.parts]
+    parts = [part for history in histories.values() for part in history.parts]
     try:
         for number, part in enumerate(parts):
             part.open()

@@ -34,9 +34,15 @@ class _Changes(NamedTuple):
 
 
 def apply_shard_delta(
-    obj: Any, path: Any, shard_id: int, num_shards: int, *, optimizers: Any = ()
+    obj: Any,
+    path: Any,
+    shard_id: int,
+    num_shards: int,
+    *,
+    optimizers: Any = (),
+    check_only: bool = False,
 ) -> None:
-    """Apply the part of a delta that `shard_of` puts in one shard."""
+    """Apply the part of a delta that `shard_of` puts in one shard, or only check that it can be."""
     tables, features = take_apart(obj)
     shard, custom = Shard.checked(shard_id, num_shards), check_optimizers(optimizers)
     if any(isinstance(table, MappedTable) for table in tables.values()):
@@ -56,6 +62,8 @@ def apply_shard_delta(
         wait_to_write(turn, *queues)
         _check_next(tables, manifest)
         plans = [_plan(table, histories[n], changes[n], custom) for n, table in tables.items()]
+        if check_only:
+            return
         for table in tables.values():
             table._store.records.announce_change()
         commit([call for plan in plans for call in plan])

@@ -76,7 +76,8 @@ class Draft:
             name: SavedTable(spec, [entry for shard in shards for entry in shard[name].shards])
             for name, spec in specs[0].items()
         }
-        base = self._base and Base(os.path.relpath(self._base.folder, self._path), self._base.id)
-        features = reports[0]["features"]
+        base, features = None, reports[0]["features"]
+        if self._base is not None:
+            base = Base(os.path.relpath(self._base.folder, self._path), self._base.id)
         manifest = Manifest(self._path, self._id, base, features, tables, self._metadata)
         folders.publish(self.job.staging, self._path, manifest.files, manifest.to_bytes())

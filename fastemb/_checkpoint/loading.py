@@ -85,7 +85,7 @@ def _load(
         raise CheckpointError(f"{manifest.folder} was replaced while its shards were loading")
     arguments = _table_arguments(manifest, custom)
     with open_chain(follow(manifest), shard) as histories:
-        parts = [p for history in histories.values() for link in history.links for p in link.parts]
+        parts = [part for history in histories.values() for part in history.parts]
         total = sum(counts.stored for part in parts for counts in part.entry.counts.values())
         tables = {name: Table(**given) for name, given in arguments.items()}
         with Progress("loading", total) as progress:

@@ -133,6 +133,7 @@ class Manifest:
     features: dict[str, str] | None  # None for a table on its own
     tables: dict[str, SavedTable]
     metadata: Json
+    version: int = VERSION
 
     @property
     def path(self) -> str:
@@ -149,7 +150,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         record = {
             "format": "fastemb",
-            "version": VERSION,
+            "version": self.version,
             "id": self.id,
             "base": self.base and self.base._asdict(),
             "features": self.features,
@@ -221,8 +222,8 @@ def _parse(folder: str, record: Json) -> Manifest:
         for stored, removed, total in entry.counts.values():
             if stored > total or (base is None and (removed or stored != total)):
                 raise ValueError(f"the counts of {entry.file} do not add up")
-    metadata = member(record, "metadata", dict)
-    return Manifest(folder, member(record, "id", str), base, features, tables, metadata)
+    metadata, version = member(record, "metadata", dict), record["version"]
+    return Manifest(folder, member(record, "id", str), base, features, tables, metadata, version)
 
 
 def _parse_base(record: Json | None) -> Base | None:

@@ -47,7 +47,7 @@ class _Runs:
 
     def __init__(self, history: History) -> None:
         section, links = history.spec.sections[ROWS], history.links[history.start_of(ROWS) :]
-        self.memory: Bytes = min((_mapping(p) for link in links for p in link.parts), key=_address)
+        self.memory: Bytes = min(map(_mapping, history.parts), key=_address)
         self._words = self.memory[:8].view(np.int64)
         self._values = section.record[0]
         layers: list[tuple[int, int, int]] = []
@@ -150,7 +150,7 @@ class MappedTable(Table):
         """As for any table, but the bytes are those of the mapped tensors."""
         sizes = dict.fromkeys(("row_bytes", "slot_bytes", "index_bytes", "policy_bytes"), 0)
         kinds = {"values": "row", "slots": "slot", "keys": "index", "removed": "index"}
-        for part in (part for link in self._history.links for part in link.parts):
+        for part in self._history.parts:
             for column, length in part.layout.lengths.items():
                 kind = kinds.get(column.name.partition(".")[0], "policy")
                 sizes[f"{kind}_bytes"] += length * column.size

@@ -16,7 +16,7 @@ _FAILED = ctypes.c_void_p(-1).value
 
 @functools.cache
 def _libc() -> Any:
-    libc, region = ctypes.CDLL(None, use_errno=True), [ctypes.c_void_p, ctypes.c_size_t]
+    libc, region = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes = region

@@ -70,7 +70,7 @@ def lay_out(lengths: dict[Column, int], metadata: dict[str, str]) -> Layout:
 
 
 def lay_out_part(file: str, spec: Spec, counts: dict[str, Counts]) -> Layout:
-    lengths = {}
+    lengths: dict[Column, int] = {}
     for name, section in spec.sections.items():
         lengths |= dict.fromkeys((section.keys, *section.usage), counts[name].stored)
         lengths[section.removed] = counts[name].removed
@@ -143,6 +143,8 @@ class Reader:
         out = np.empty(count * column.size, np.uint8) if out is None else out
         self.part.fill(out, self.part.layout.starts[column.name] + start * column.size)
         self._checksums.add(column.name, start, out)
+        if column.is_tally and count and out.view(np.int64).min() < 0:
+            raise self.part.damaged(f"the tensor {column.name!r} has a negative number")
         return out
 
     def read_chosen(
@@ -168,10 +170,7 @@ class Reader:
         return keys
 
     def read_tallies(self, column: Column, start: int, count: int) -> Int64s:
-        tallies = self.read(column, start, count).view(np.int64)
-        if count and tallies.min() < 0:
-            raise self.part.damaged(f"the tensor {column.name!r} has a negative number")
-        return tallies
+        return self.read(column, start, count).view(np.int64)
 
     def verify(self) -> None:
         """Check each tensor that was read, which must have been read whole."""

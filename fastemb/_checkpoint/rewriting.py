@@ -84,9 +84,8 @@ def _deal(
         shards = shard_of(keys, num_shards)
         for shard, writer in writers.items():
             chosen = np.flatnonzero(shards == shard)
-            for column, block in zip(
-                (section.keys, *section.columns), (keys, *blocks), strict=True
-            ):
+            writer.write(section.keys, written[shard], keys[chosen])
+            for column, block in zip(section.columns, blocks, strict=True):
                 writer.write(column, written[shard], block.take(chosen, axis=0))
             written[shard] += len(chosen)
             advance(len(chosen) if section.name == ROWS else 0)

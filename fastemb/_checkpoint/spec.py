@@ -31,6 +31,7 @@ class Column(NamedTuple):
     name: str
     code: str = "I64"
     shape: tuple[int, ...] = ()
+    is_tally: bool = False  # a count or a step, which is never negative
 
     @property
     def size(self) -> int:
@@ -111,7 +112,8 @@ class Spec:
 
     def build_optimizer(self, custom: Classes, source: str) -> Optimizer | None:
         """Make the optimizer from a built-in or `custom` class. Errors name the file `source`."""
-        saved, optimizer, slots = self.optimizer or {"class": None}, None, ()
+        saved, optimizer = self.optimizer or {"class": None}, None
+        slots: tuple[tuple[str, int], ...] = ()
         if self.lacks_class(custom):
             raise CheckpointError(
                 f"{source}: the optimizer {saved['class']} is not one of fastemb's; "
@@ -135,7 +137,8 @@ class Spec:
 
 
 def _section(name: str, prefix: str, has_usage: bool, record: tuple[Column, ...]) -> Section:
-    usage = (Column(f"{prefix}counts"), Column(f"{prefix}last_steps")) if has_usage else ()
+    tallies = ("counts", "last_steps") if has_usage else ()
+    usage = tuple(Column(prefix + tally, is_tally=True) for tally in tallies)
     return Section(name, Column(f"{prefix}keys"), Column(f"{prefix}removed"), usage, record)
 
 

@@ -1,0 +1,72 @@
+"""Summarise and verify a checkpoint. Neither makes a table, so neither needs a custom class."""
+
+import os
+from typing import Any
+
+from fastemb._checkpoint.chain import History, follow, open_chain, read_latest
+from fastemb._checkpoint.manifest import Manifest, check_folder
+from fastemb._checkpoint.merging import merged
+from fastemb._checkpoint.parts import Part, Reader
+from fastemb._checkpoint.progress import Progress
+from fastemb._checkpoint.settings import Json
+from fastemb._checkpoint.spec import ROWS, WAITING
+from fastemb._checkpoint.workers import rows_per_job
+
+
+def inspect(path: Any, *, verify: bool = False) -> Json:
+    """Check the chain and its files' sizes, and with `verify` every byte; return a summary."""
+    return read_latest(check_folder("path", path), lambda manifest: _inspect(manifest, verify))
+
+
+def _inspect(manifest: Manifest, verify: bool) -> Json:
+    chain = follow(manifest)
+    with open_chain(chain) as histories:
+        chain_bytes = sum(p.layout.size for history in histories.values() for p in history.parts)
+        if verify:
+            with Progress("verifying", chain_bytes) as progress:
+                for history in histories.values():
+                    _verify(history, progress)
+    tables = {name: _summarise(history) for name, history in histories.items()}
+    return {
+        "path": manifest.folder,
+        "version": manifest.version,
+        "id": manifest.id,
+        "bases": [link.folder for link in chain[:-1]],
+        "num_shards": manifest.num_shards,
+        "bytes": sum(table["bytes"] for table in tables.values()) + os.path.getsize(manifest.path),
+        "chain_bytes": chain_bytes + sum(os.path.getsize(link.path) for link in chain),
+        "verified": verify,
+        "features": manifest.features,
+        "tables": tables,
+        "metadata": manifest.metadata,
+    }
+
+
+def _summarise(history: History) -> Json:
+    _, saved, parts = history.links[-1]
+    rows = saved.sum(ROWS)
+    return {
+        "rows": rows.total,
+        "stored": rows.stored,
+        "removed": rows.removed,
+        "waiting": saved.sum(WAITING).total,
+        "bytes": sum(part.layout.size for part in parts),
+        **saved.spec.to_json(),
+        **saved.totals(),
+    }
+
+
+def _verify(history: History, progress: Progress) -> None:
+    for part in history.parts:
+        _verify_part(part, progress)
+    for section in history.spec.sections.values():
+        for _ in merged(history, section):  # which checks the keys' order, shards and number
+            pass
+
+
+def _verify_part(part: Part, progress: Progress) -> None:
+    reader = Reader(part)
+    for column in part.layout.lengths:
+        for start, count in reader.pieces(column, rows_per_job(column.size)):
+            progress.advance(len(reader.read(column, start, count)))
+    reader.verify()
