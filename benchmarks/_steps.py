@@ -114,7 +114,9 @@ def resident_steps(dim: int, pattern: str, bag: int = 1, **options: Any) -> Step
     return Steps(filled_table(dim, **options), resident_batches(pattern), bag)
 
 
-def time_ratio(ours: Callable[[], float], base: Callable[[], float], rounds: int = ROUNDS) -> float:
+def median_ratio(
+    ours: Callable[[], float], base: Callable[[], float], rounds: int = ROUNDS
+) -> float:
     """Warm up two timers, then let them take turns; return the median of their ratios."""
     ours(), base()
     return statistics.median(ours() / base() for _ in range(rounds))

@@ -16,10 +16,10 @@ from ._steps import (
     Benchmark,
     Steps,
     filled_table,
+    median_ratio,
     resident_batches,
     resident_steps,
     sweep,
-    time_ratio,
 )
 from ._targets import tracked
 
@@ -68,7 +68,7 @@ class HalfPrecision(Benchmark):
 
     def _over_float32(self, dtype: str, keys: str, bag: int) -> float:
         half, full = (resident_steps(128, keys, bag, dtype=name) for name in (dtype, "float32"))
-        return time_ratio(half.mean, full.mean)
+        return median_ratio(half.mean, full.mean)
 
     @tracked("x float32 at dim 128", at_most=1)
     def track_bfloat16_step(self, keys: str, bag: int) -> float:
@@ -95,4 +95,4 @@ class FileBacked(Benchmark):
         in_memory = resident_steps(dim, keys)
         with tempfile.TemporaryDirectory() as folder:
             in_file = resident_steps(dim, keys, path=Path(folder, "rows"))
-            return time_ratio(in_file.mean, in_memory.mean)
+            return median_ratio(in_file.mean, in_memory.mean)

@@ -14,11 +14,11 @@ from ._steps import (
     Steps,
     filled_table,
     key_batches,
+    median_ratio,
     new_table,
     resident_batches,
     resident_steps,
     sweep,
-    time_ratio,
 )
 from ._targets import tracked
 
@@ -32,7 +32,7 @@ class Widths(Benchmark):
     @tracked("x the next multiple of 16", at_most=1.3)
     def track_step(self, dim: int, keys: str, bag: int) -> float:
         odd, whole = (resident_steps(width, keys, bag) for width in (dim, dim + -dim % 16))
-        return time_ratio(odd.mean, whole.mean)
+        return median_ratio(odd.mean, whole.mean)
 
 
 class KeyPatterns(Benchmark):
@@ -46,7 +46,7 @@ class KeyPatterns(Benchmark):
             regular = Steps(filled_table(dim, key_of=key_of), batches)
         else:
             regular = resident_steps(dim, keys)
-        return time_ratio(regular.mean, resident_steps(dim, "uniform").mean)
+        return median_ratio(regular.mean, resident_steps(dim, "uniform").mean)
 
 
 class NewKeys(Benchmark):
@@ -59,7 +59,9 @@ class NewKeys(Benchmark):
         batches = list(key_batches(ROWS))
         batches = [keys for keys in batches if len(keys) == len(batches[0])]
         resident = resident_steps(dim, "uniform")
-        return time_ratio(lambda: Steps(new_table(dim), batches).mean(len(batches)), resident.mean)
+        return median_ratio(
+            lambda: Steps(new_table(dim), batches).mean(len(batches)), resident.mean
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +93,7 @@ class UserOptimizer(Benchmark):
     def track_step(self, dim: int, keys: str) -> float:
         own = resident_steps(dim, keys, optimizer=UserAdagrad(LEARNING_RATE))
         built_in = resident_steps(dim, keys)
-        ratio = time_ratio(own.mean, built_in.mean)
+        ratio = median_ratio(own.mean, built_in.mean)
         trained = resident_batches(keys)[0]
         rows = own.table.lookup(trained), built_in.table.lookup(trained)
         np.testing.assert_allclose(*rows, rtol=1e-4, atol=1e-5)

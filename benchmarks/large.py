@@ -21,10 +21,10 @@ from ._steps import (
     Benchmark,
     Steps,
     key_batches,
+    median_ratio,
     new_table,
     require,
     resident_batches,
-    time_ratio,
 )
 from ._targets import tracked
 
@@ -61,7 +61,7 @@ class HundredMillionRows(_Large):
         large = _grown_steps(100_000_000 // _SHRINK)
         peak = resident_bytes(peak=True)
         small = _grown_steps(10_000_000 // _SHRINK)
-        return {"peak": peak, "step": time_ratio(large.mean, small.mean)}
+        return {"peak": peak, "step": median_ratio(large.mean, small.mean)}
 
     @tracked("GB, the whole process", at_most=13)
     def track_peak_memory(self, figures: Figures) -> float:

@@ -10,7 +10,7 @@ from numba.extending import register_jitable
 
 from ._data import BATCHES, DISTRIBUTIONS
 from ._processes import call_in_child
-from ._steps import Benchmark, Steps, require, resident_steps, sweep, threads, time_ratio
+from ._steps import Benchmark, Steps, median_ratio, require, resident_steps, sweep, threads
 from ._targets import tracked
 
 
@@ -25,7 +25,7 @@ class Threads(Benchmark):
     def track_two_threads(self, keys: str, dim: int, bag: int) -> float:
         """The time on two threads over the time on one; the target is a speed-up of 1.7."""
         steps = resident_steps(dim, keys, bag)
-        return time_ratio(threads(2)(steps.mean), threads(1)(steps.mean))
+        return median_ratio(threads(2)(steps.mean), threads(1)(steps.mean))
 
 
 class SerialShare(Benchmark):

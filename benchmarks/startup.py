@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from ._processes import run_python
-from ._steps import ROUNDS, SMALL, Benchmark, sweep, time_ratio
+from ._steps import ROUNDS, SMALL, Benchmark, median_ratio, sweep
 from ._targets import tracked
 
 _FIRST_STEP = """
@@ -67,7 +67,7 @@ class FirstStep(Benchmark):
     def track_warm(self, keys: int) -> float:
         kernel = _TRIVIAL_KERNEL.format(parallel=keys > 256)
         bare = _write_timer(self.bare_path, kernel + _CALL_KERNEL)
-        return time_ratio(lambda: _warm(self.ours), lambda: _warm(bare), rounds=min(ROUNDS, 5))
+        return median_ratio(lambda: _warm(self.ours), lambda: _warm(bare), rounds=min(ROUNDS, 5))
 
     @tracked("x compiling a trivial parallel kernel", at_most=15)
     def track_cold(self, keys: int) -> float:
