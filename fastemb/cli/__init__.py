@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fastemb
-from fastemb.cli import _interrupt, _predict, _train
+from fastemb.cli import _checkpoints, _interrupt, _predict, _train
 from fastemb.cli._errors import CommandError
 
 __all__ = ["main"]
@@ -57,4 +57,5 @@ def _build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _train.add_command(commands)
     _predict.add_command(commands)
+    _checkpoints.add_commands(commands)
     return parser

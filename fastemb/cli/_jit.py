@@ -1,6 +1,7 @@
 """Compiles the commands' own kernels, which stay apart from the library's private ones."""
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 compiled = build(cache=True)
                 return compiled(*args)
-            except (RuntimeError, OSError):  # no writable cache folder, or a full disk
+            except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+                # No writable cache folder, a full disk or a damaged cache file.
                 compiled = build()
         return compiled(*args)
 

@@ -47,13 +47,11 @@ def _add_row(_: Any, target: Any, row: Any, source: Any, source_row: Any, width:
 def build_pass(width: int) -> Callable[..., float]:
     """Return the kernel for rows of ``width`` floats."""
 
-    def run_pass(
-        rows: Any, bias: Any, positions: Any, labels: Any, logits: Any, grads: Any, bias_grad: Any
-    ) -> float:
+    def run_pass(rows: Any, positions: Any, labels: Any, logits: Any, grads: Any) -> float:
         """Fill ``logits``, spoiling ``rows``. If ``grads`` has rows, also fill the gradients of
-        the summed log loss, and return that loss.
+        the summed log loss, and return that loss. The first row's weight is the bias.
         """
-        for key in range(len(rows)):
+        for key in range(1, len(rows)):
             squares = np.float32(0)
             for column in range(1, width):
                 squares += rows[key, column] * rows[key, column]
@@ -67,7 +65,7 @@ def build_pass(width: int) -> Callable[..., float]:
             squares = np.float32(0)
             for column in range(1, width):
                 squares += sums[row, column] * sums[row, column]
-            logits[row] = bias[0, 0] + sums[row, 0] + _HALF * squares
+            logits[row] = rows[0, 0] + sums[row, 0] + _HALF * squares
         if len(grads) == 0:
             return 0.0
 
@@ -86,10 +84,11 @@ def build_pass(width: int) -> Callable[..., float]:
         for row in range(len(positions)):
             for feature in range(positions.shape[1]):
                 _add_row(grads, positions[row, feature], sums, row, width)
-        for key in range(len(rows)):
+        for key in range(1, len(rows)):
             for column in range(1, width):
                 grads[key, column] -= grads[key, 0] * rows[key, column]
-        bias_grad[0, 0] = total_error
+        grads[0, 0] = total_error
         return loss
 
+    run_pass.__qualname__ = f"run_pass_{width}"  # Numba names cache files and symbols after it
     return jit(run_pass)

@@ -1,4 +1,4 @@
-"""Logistic regression, or a factorization machine, on two tables."""
+"""Logistic regression, or a factorization machine, on one table."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import fastemb
 from fastemb import init, optim, policies
-from fastemb.cli._batches import Batch
+from fastemb.cli._batches import BIAS_KEY, Batch
 from fastemb.cli._errors import CommandError
 from fastemb.cli._maths import build_pass
 from fastemb.cli._reading.columns import Schema
@@ -32,7 +32,6 @@ OPTIMIZERS: dict[str, tuple[str, float, dict[str, Any]]] = {
     "proximal-yogi": ("ProximalYogi", 0.002, {}),
 }
 _METADATA_KEY, _FORMAT = "fastemb_train", 1
-_BIAS_KEY = np.zeros(1, np.int64)
 _NO_GRADS = np.empty((0, 1), np.float32)
 
 
@@ -53,41 +52,41 @@ class Settings:
 
 class Model:
     def __init__(
-        self, tables: fastemb.Collection, schema: Schema, settings: Settings, epochs: int = 0
+        self, table: fastemb.Table, schema: Schema, settings: Settings, epochs: int = 0
     ) -> None:
-        self.schema, self.settings, self.epochs = schema, settings, epochs
-        self._tables = tables
-        self.features, self._bias = tables.tables["features"], tables.tables["bias"]
-        self._run_pass = build_pass(self.features.dim)
+        self.table, self.schema, self.settings, self.epochs = table, schema, settings, epochs
+        self._run_pass = build_pass(table.dim)
 
     @classmethod
     def create(cls, schema: Schema, settings: Settings) -> "Model":
-        optimizer = _build_optimizer(settings)
-        features = fastemb.Table(
+        table = fastemb.Table(
             1 + settings.factors,
-            optimizer=optimizer,
+            optimizer=_build_optimizer(settings),
             initializer=init.Normal(0, 0.01) if settings.factors else init.Constant(0),
             seed=settings.seed,
             dtype=settings.dtype,
             admission=policies.MinCount(settings.min_count) if settings.min_count > 1 else None,
-            eviction=policies.LRU(settings.max_rows) if settings.max_rows else None,
+            eviction=policies.LRU(settings.max_rows + 1) if settings.max_rows else None,
         )
-        bias = fastemb.Table(
-            1, optimizer=optimizer, initializer=init.Constant(0), seed=settings.seed ^ 1
-        )
-        return cls(fastemb.Collection({"features": features, "bias": bias}), schema, settings)
+        table.assign([BIAS_KEY], np.zeros((1, table.dim)))
+        return cls(table, schema, settings)
+
+    @property
+    def keys(self) -> int:
+        """The number of keys stored, the bias aside."""
+        return len(self.table) - 1
 
     @classmethod
     def load(cls, path: str) -> "Model":
-        saved = (fastemb.read_metadata(path) or {}).get(_METADATA_KEY)
+        saved = fastemb.read_metadata(path).get(_METADATA_KEY)
         if not isinstance(saved, dict):
             raise CommandError(f"{path} is a checkpoint, but not one saved by fastemb train")
         if saved.get("format") != _FORMAT:
             raise CommandError(f"{path} was saved by a newer fastemb train; upgrade fastemb")
-        tables: Any = fastemb.load(path)
+        table: Any = fastemb.load(path)
         try:
             schema, settings = Schema(**saved["schema"]), Settings(**saved["settings"])
-            return cls(tables, schema, settings, int(saved["epochs"]))
+            return cls(table, schema, settings, int(saved["epochs"]))
         except (KeyError, TypeError, AttributeError) as error:
             raise CommandError(f"{path} does not hold a whole model: {error!r}") from error
 
@@ -98,35 +97,33 @@ class Model:
             "settings": dataclasses.asdict(self.settings),
             "epochs": self.epochs,
         }
-        fastemb.save(self._tables, path, metadata={_METADATA_KEY: saved})
+        fastemb.save(self.table, path, metadata={_METADATA_KEY: saved})
 
     def change_settings(self, settings: Settings) -> None:
         self.settings = settings
-        self.features.optimizer = self._bias.optimizer = _build_optimizer(settings)
+        self.table.optimizer = _build_optimizer(settings)
 
     def train(self, batch: Batch) -> float:
         """Take one step, and return the batch's summed log loss before it."""
-        rows = self.features.lookup(batch.keys)
-        grads, bias_grad = np.empty_like(rows), np.empty((1, 1), np.float32)
-        bias, logits = self._bias.lookup(_BIAS_KEY), np.empty(len(batch.labels), np.float32)
-        loss = self._run_pass(rows, bias, batch.positions, batch.labels, logits, grads, bias_grad)
+        rows = self.table.lookup(batch.keys)
+        grads, logits = np.empty_like(rows), np.empty(len(batch.labels), np.float32)
+        loss = self._run_pass(rows, batch.positions, batch.labels, logits, grads)
         if not math.isfinite(loss):
             raise self._diverged()
-        self.features.apply_gradients(batch.keys, grads)
-        self._bias.apply_gradients(_BIAS_KEY, bias_grad)
+        self.table.apply_gradients(batch.keys, grads)
         return loss
 
     def score(self, batch: Batch) -> NDArray[np.float32]:
         """Return each row's logit. A key that training never stored counts as zero."""
-        rows = self.features.lookup(batch.keys, missing="zeros")
-        bias, logits = self._bias.lookup(_BIAS_KEY), np.empty(len(batch.labels), np.float32)
-        self._run_pass(rows, bias, batch.positions, batch.labels, logits, _NO_GRADS, _NO_GRADS)
+        rows = self.table.lookup(batch.keys, missing="zeros")
+        logits = np.empty(len(batch.labels), np.float32)
+        self._run_pass(rows, batch.positions, batch.labels, logits, _NO_GRADS)
         if not np.isfinite(logits).all():
             raise self._diverged()
         return logits
 
     def _diverged(self) -> CommandError:
-        step = self.features.step
+        step = self.table.step
         return CommandError(f"the model diverged by step {step:,}; lower --learning-rate")
 
 

@@ -114,11 +114,11 @@ def _run(args: argparse.Namespace) -> None:
         "auc": held_out and held_out.auc(),
         "log_loss": held_out and held_out.log_loss(),
         "rows": rows,
-        "keys": len(model.features),
+        "keys": model.keys,
         "train_rows": training,
         "holdout_rows": rows - training,
         "epochs": model.epochs,
-        "nbytes": model.features.nbytes,
+        "nbytes": model.table.nbytes,
         "seconds": round(seconds, 3),
         "rows_per_second": round(rows * args.epochs / seconds),
         "generated": not args.files,
@@ -131,7 +131,10 @@ def _run(args: argparse.Namespace) -> None:
 
 def _check_destination(path: str) -> None:
     """Refuse now what ``fastemb.save`` would refuse after an epoch."""
-    if os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path)):
+    names = os.listdir(path) if os.path.isdir(path) else []
+    # These may be the remains of a save that was killed, which the next save clears away.
+    others = [n for n in names if not (n.startswith(".") or n.endswith((".json", ".safetensors")))]
+    if others or os.path.isfile(path):
         try:
             fastemb.read_metadata(path)
         except (fastemb.CheckpointError, OSError) as error:

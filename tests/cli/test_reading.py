@@ -83,6 +83,11 @@ SAME = {
     "missing numbers": with_prices(**{"": "NaN"}),
     "thousands": with_prices(**{"250000": "250,000.00", "1382": "1\xa0382"}),
     "decimal commas": as_text(with_prices(**{"0.5": "0,5", "12.5": "12,50"}), **SEMICOLONS),
+    "thousands commas beside decimal points": with_prices(**{"1382": "1,382"}),
+    "thousands points beside decimal commas": as_text(
+        with_prices(**{"0.5": "0,5", "12.5": "12,5", "1382": "1.382"}), delimiter="\t"
+    ),
+    "three decimals": as_text(with_prices(**{"12.5": "12.500"}), **SEMICOLONS),
     "ids as floats": [HEADER, *changed(4, lambda note: note.replace("7", "7.0"))],
 }
 
@@ -169,9 +174,9 @@ def test_flags_override_guesses(write, clean):
     assert read(write([["1", "2", "3", "4", "5"], *ROWS]), header=True) == expected
     assert read(write(as_text(TABLE, delimiter=" ", quoting=1)), delimiter=" ") == expected
     assert read(write(CLEAN.encode("gb18030")), encoding="gb18030") == expected
-    assert read(write(with_prices(**{"1382": "1,382"})), decimal=".") == expected
-    german = with_prices(**{"1382": "1.382", "0.5": "0,5", "12.5": "12,500"})
-    assert read(write(german), decimal=",") == expected
+    for mark, thousands, fraction in ((".", "1,382", "1.382"), (",", "1.382", "1,382")):
+        marked = read(write(f"1;a;{thousands}\n0;a;{fraction}\n"), decimal=mark)
+        assert marked == read(write("1,a,1382\n0,a,1.38\n"))
     assert len(read(write("0,1,2,3,4\n1,1,2,3,4\n"), header=False)) == 2
     assert read(write('1,"a,5\n0,b",6\n'), quotes=False) == read(write('1,"""a",5\n0,b",6\n'))
 

@@ -1,5 +1,6 @@
 """--save, --resume, predict and Ctrl-C."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -70,6 +71,11 @@ def test_predict_on_single_rows(cli, write, clean, trained):
             assert cli.output("predict", "model", write(table)) == chance + "\n"
 
 
+def test_a_nearly_empty_first_row_is_no_title(cli, write, trained):
+    rows = [["", "", "news", ""], *(row[1:] for row in ROWS)]
+    assert len(cli.output("predict", "model", write(rows)).split()) == len(rows)
+
+
 def test_predict_refuses_what_does_not_fit(cli, write, clean, trained):
     narrow = write([row[:3] for row in [HEADER, *ROWS]])
     assert "no column 'site'" in cli.error("predict", "model", narrow)
@@ -85,7 +91,7 @@ def test_ctrl_c_leaves_the_last_epoch(swallowed, cli, clean, trained, monkeypatc
     train = Model.train
 
     def interrupted(model, batch):
-        if model.features.step == 11:
+        if model.table.step == 11:
             try:
                 signal.raise_signal(signal.SIGINT)
             except KeyboardInterrupt:
@@ -117,3 +123,16 @@ def test_predict_stops_quietly_when_its_reader_leaves(write, trained, tmp_path):
         child.stdout.close()
         assert child.stderr.read() == b""
     assert child.returncode == 141
+
+
+def test_the_checkpoint_commands_open_a_model(cli, trained):
+    (table,) = json.loads(cli.output("inspect", "model", "--verify", "--json"))["tables"].values()
+    assert (table["rows"], table["dim"]) == (trained["keys"] + 1, 9)
+    assert fastemb.load("model").lookup([2**63 - 1], missing="error")[0, 1:].tolist() == [0] * 8
+
+
+def test_the_generated_log_can_be_resumed_and_its_keys_fit_a_file(cli, write):
+    cli.train("--factors", 0, "--batch-size", 2000, "--save", "model")
+    assert cli.train("--resume", "model")["epochs"] == 2
+    known, unknown = cli.output("predict", "model", write("0,0,0,0,0,0\n,,,,,x\n")).split()
+    assert known != unknown

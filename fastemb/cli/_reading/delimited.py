@@ -6,7 +6,7 @@ import numpy as np
 
 from fastemb.cli._errors import CommandError
 from fastemb.cli._reading.cells import OPEN_QUOTE, STRAY_QUOTE, Cells, count_plain_rows, split
-from fastemb.cli._reading.layout import Format, guess_layout
+from fastemb.cli._reading.layout import Format, Hints, guess_layout
 from fastemb.cli._reading.source import Source
 from fastemb.cli._reading.text import LINE_LIMIT, MAX_LINE_BYTES, BadLine, read_lines
 
@@ -16,14 +16,15 @@ _QUOTE_ADVICE = "if quotes are ordinary characters in this file, pass --no-quote
 
 
 class DelimitedFile(Source):
-    def __init__(self, path: str, stated: Format, names: set[str]) -> None:
+    delimiter: str
+
+    def __init__(self, path: str, stated: Format, hints: Hints) -> None:
         self.path, self._stated = path, stated
         first_line = (stated.skip_lines or 0) + 1
-        layout = guess_layout(path, self._read_start(first_line), first_line, stated, names)
-        self._delimiter, self._data_line = layout.delimiter, layout.data_line
+        layout = guess_layout(path, self._read_start(first_line), first_line, stated, hints)
+        self.delimiter, self._data_line = layout.delimiter, layout.data_line
         self.width, self.names, self.sample = layout.width, layout.names, layout.sample
         self.title_lines = layout.title_lines
-        self.doubt_points = layout.delimiter == ";"
         if not self.sample and not any(True for _ in self.blocks()):
             raise CommandError(f"{path} has no rows" + (" below its header" if self.names else ""))
 
@@ -42,11 +43,11 @@ class DelimitedFile(Source):
         try:
             for block in self._read_from(line):
                 block = unfinished + block
-                if counting and (rows := count_plain_rows(block, self._delimiter)):
+                if counting and (rows := count_plain_rows(block, self.delimiter)):
                     line += rows
                     yield rows
                     continue
-                result = split(block, self._delimiter, quotes=self._stated.quotes, first_line=line)
+                result = split(block, self.delimiter, quotes=self._stated.quotes, first_line=line)
                 line, unfinished = result.next_line, block[result.used :]
                 self._check_widths(result.cells)
                 yield result.cells

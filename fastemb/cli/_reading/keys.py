@@ -47,7 +47,7 @@ def fill_codes(
     hashes: Any,
     columns: Any,
     is_numeric: Any,
-    doubt_points: bool,
+    takes_points: bool,
     memo: Any,
     codes: Any,
 ) -> int:
@@ -63,7 +63,7 @@ def fill_codes(
                 if memo[slot, 0] != code:
                     cell = row * width + columns[feature]
                     memo[slot, 0] = code
-                    memo[slot, 1] = _parse(text, offsets[cell], offsets[cell + 1], doubt_points)
+                    memo[slot, 1] = _parse(text, offsets[cell], offsets[cell + 1], takes_points)
                 code = memo[slot, 1]
                 unparsed += code == UNPARSED
             codes[row, feature] = code
@@ -71,25 +71,25 @@ def fill_codes(
 
 
 @register_jitable(_nrt=False)
-def _parse(text: Any, start: int, end: int, doubt_points: bool) -> int:
+def _parse(text: Any, start: int, end: int, takes_points: bool) -> int:
     """Return the code of a plain decimal. Any other spelling is left to Python."""
     if start == end:
         return _MISSING
     negative = text[_u(start)] == _MINUS
     start += negative
-    digits, places, point = 0, 0, -1
+    digits, places, point = 0, 0, False
     for at in range(start, end):
         digit = text[_u(at)] - _ZERO
         if 0 <= digit <= 9:
             if digits < 10**17:
                 digits = digits * 10 + digit
-                places += point >= 0
-            elif point < 0:
+                places += point
+            elif not point:
                 return UNPARSED
-        elif digit == _POINT - _ZERO and point < 0:
-            point = at
+        elif digit == _POINT - _ZERO and takes_points and not point:
+            point = True
         else:
             return UNPARSED
-    if end - start == (point >= 0) or (doubt_points and point >= 0 and end - point == 4):
+    if end - start == point:
         return UNPARSED
     return number_code((-digits if negative else digits) / 10.0**places)

@@ -13,6 +13,7 @@ DELIMITERS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|", "space":
 
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 20_000
+_VOTERS = 50  # columns at each end of a row that decide whether it is a header
 Row = list[str]
 
 
@@ -26,6 +27,14 @@ class Format:
     encoding: str | None = None
     decimal: str | None = None
     quotes: bool = True
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the flags, a model or an earlier file lead one to expect."""
+
+    names: set[str]  # folded; a header would hold one of them
+    width: int | None
 
 
 @dataclass(frozen=True)
@@ -50,20 +59,23 @@ class _Sample:
     def full_rows(self, start: int = 0) -> list[Row]:
         return [row for row in self.rows[start:] if len(row) == self.width]
 
+    def has_labels(self) -> bool:
+        return any(map(_mostly_labels, zip(*self.full_rows()[-10:], strict=True)))
 
-def guess_layout(path: str, start: bytes, line: int, stated: Format, names: set[str]) -> Layout:
-    """Find the layout of text that begins on ``line``. A header would hold one of ``names``."""
+
+def guess_layout(path: str, start: bytes, line: int, stated: Format, hints: Hints) -> Layout:
+    """Find the layout of text that begins on ``line``."""
     delimiters = stated.delimiter or ",\t;|"
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', start, re.IGNORECASE):  # for Excel
         start, line = start[hint.end() :], line + 1
         delimiters = stated.delimiter or hint[1].decode()
     samples = [_sample(path, start, line, mark, stated.quotes) for mark in delimiters]
-    sample = _likeliest(path, samples, names)
+    sample = _likeliest(path, samples, hints)
     if not sample.rows:
         return Layout(sample.delimiter, 0, None, line, 0, [])
 
     may_skip = stated.skip_lines is None
-    header = None if stated.header is False else _find_header(sample, names, may_skip)
+    header = None if stated.header is False else _find_header(sample, hints.names, may_skip)
     first = header
     if first is None:
         first = _count_titles(sample) if may_skip else 0
@@ -86,23 +98,22 @@ def _sample(path: str, start: bytes, line: int, delimiter: str, quotes: bool) ->
     widths = cells.widths[:_SAMPLE_ROWS].tolist()
     # Among equally common widths the greater wins: titles are narrower than tables.
     width = max(Counter(widths).items(), key=lambda item: item[::-1], default=(0, 0))[0]
-    if width > MAX_COLUMNS:
-        where = int(cells.lines[widths.index(width)])
-        raise line_error(path, where, f"{width:,} columns, above the limit of {MAX_COLUMNS:,}")
+    if (most := max(widths, default=0)) > MAX_COLUMNS and (width > 1 or len(widths) == 1):
+        where = int(cells.lines[widths.index(most)])
+        raise line_error(path, where, f"{most:,} columns, above the limit of {MAX_COLUMNS:,}")
     rows = cells.rows(min(_SAMPLE_ROWS, max(10, _SAMPLE_CELLS // max(width, 1))))
     lines = [*cells.lines[: len(rows) + 1].tolist(), result.next_line]
     return _Sample(delimiter, rows, lines, width)
 
 
-def _likeliest(path: str, samples: list[_Sample], names: set[str]) -> _Sample:
-    def evidence(sample: _Sample) -> tuple[bool, bool, bool, float]:
-        rows = sample.full_rows()
-        columns = zip(*rows[-10:], strict=True)
+def _likeliest(path: str, samples: list[_Sample], hints: Hints) -> _Sample:
+    def evidence(sample: _Sample) -> tuple[float, ...]:
         return (
             sample.width != 1,  # 0 is a fault in the first row, which reading it will name
-            any(_holds_name(row, names) for row in sample.rows[:10]),
-            any(_mostly_labels(column) for column in columns),
-            len(rows) / max(len(sample.rows), 1),
+            any(fold(cell) in hints.names for row in sample.rows[:10] for cell in row[:_VOTERS]),
+            hints.width is not None and hints.width - sample.width in (0, 1),  # 1: no label
+            sample.has_labels(),
+            len(sample.full_rows()) / max(len(sample.rows), 1),
         )
 
     scores = [evidence(sample) for sample in samples]
@@ -115,10 +126,6 @@ def _likeliest(path: str, samples: list[_Sample], names: set[str]) -> _Sample:
 
 def _mostly_labels(column: tuple[str, ...]) -> bool:
     return 2 * sum(parse_label(cell) is not None for cell in column) >= len(column)
-
-
-def _holds_name(row: Row, names: set[str]) -> bool:
-    return any(fold(cell) in names for cell in row)
 
 
 def _is_value(cell: str) -> bool:
@@ -152,9 +159,9 @@ def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
     """Count the cells that look like names, and those that look like data."""
     for_header = for_data = 0
     for position, cell in enumerate(row):
-        column = [other[position] for other in below if position < len(other)]
-        if not cell:
+        if not cell or _VOTERS <= position < len(row) - _VOTERS:
             continue
+        column = [other[position] for other in below if position < len(other)]
         if _is_value(cell) or column.count(cell) > 1:
             for_data += 1
         elif filled := [other for other in column if other][-10:]:
@@ -175,5 +182,11 @@ def _is_title(row: Row, width: int) -> bool:
 
 
 def _count_titles(sample: _Sample) -> int:
-    titles = (_is_title(row, sample.width) for row in sample.rows)
-    return next((index for index, title in enumerate(titles) if not title), 0)
+    """Count the titles above rows that have no header."""
+    has_labels = sample.has_labels()
+    for index, row in enumerate(sample.rows):
+        # Without a label, a row of data may have just one cell filled. A title is a phrase.
+        may_be_data = len(row) == sample.width and not has_labels and " " not in row[0]
+        if may_be_data or not _is_title(row, sample.width):
+            return index
+    return 0

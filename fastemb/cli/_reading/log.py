@@ -15,7 +15,7 @@ from fastemb.cli._reading import keys, values
 from fastemb.cli._reading.cells import Cells
 from fastemb.cli._reading.columns import Choice, Positions, Schema, choose_schema, locate
 from fastemb.cli._reading.delimited import DelimitedFile
-from fastemb.cli._reading.layout import Format
+from fastemb.cli._reading.layout import Format, Hints
 from fastemb.cli._reading.source import Source
 from fastemb.cli._reading.text import read_chunks
 
@@ -50,9 +50,13 @@ class FileLog:
     def __init__(
         self, paths: Sequence[str], stated: Format, columns: Choice | Schema, *, labelled: bool
     ) -> None:
-        names = columns.names() if isinstance(columns, Choice) else columns.names or []
-        self.sources = [_open_source(paths[0], stated, names)]
-        self.sources += [_open_source(p, stated, self.sources[0].names or names) for p in paths[1:]]
+        if isinstance(columns, Choice):
+            first = _open_source(paths[0], stated, _hints(columns.names(), None))
+            hints = _hints(first.names or columns.names(), first.width)
+        else:
+            hints = _hints(columns.names or [], columns.width)
+            first = _open_source(paths[0], stated, hints)
+        self.sources = [first, *(_open_source(path, stated, hints) for path in paths[1:])]
         self.schema = self._resolve(columns) if isinstance(columns, Choice) else columns
         self.name = paths[0] if len(paths) == 1 else f"{len(paths)} files"
         self._decimal = stated.decimal
@@ -81,7 +85,11 @@ class FileLog:
             yield from map(_Encoder(source, self.schema, positions, self._decimal), source.blocks())
 
 
-def _open_source(path: str, stated: Format, names: Sequence[str]) -> Source:
+def _hints(names: list[str], width: int | None) -> Hints:
+    return Hints({values.fold(name) for name in names if not values.is_number(name)} - {""}, width)
+
+
+def _open_source(path: str, stated: Format, hints: Hints) -> Source:
     mode = stat.S_IFIFO if path == "-" else os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         raise CommandError(f"{path} is a folder; name its files, as in {os.path.join(path, '*')}")
@@ -92,8 +100,7 @@ def _open_source(path: str, stated: Format, names: Sequence[str]) -> Source:
         from fastemb.cli._reading.parquet import ParquetFile
 
         return ParquetFile(path)
-    words = {values.fold(name) for name in names if not values.is_number(name)}
-    return DelimitedFile(path, stated, words - {""})
+    return DelimitedFile(path, stated, hints)
 
 
 class _Encoder:
@@ -102,10 +109,13 @@ class _Encoder:
     def __init__(
         self, source: Source, schema: Schema, positions: Positions, decimal: str | None
     ) -> None:
-        self._source, self._schema, self._decimal = source, schema, decimal
+        self._source, self._schema = source, schema
         self._label = positions.label
         self._columns = np.array(positions.features)
         self._is_numeric = np.isin(schema.features, schema.numeric)
+        numeric = self._columns[self._is_numeric]
+        first_cells = [[row[column] for row in source.sample] for column in numeric]
+        self._marks = decimal or values.guess_decimal_marks(first_cells, source.delimiter)
         self._salts = keys.column_salts(len(schema.features))
         self._memo = keys.new_memo()
         self._negative: tuple[int, str] | None = None  # how this file spells "no click"
@@ -116,10 +126,10 @@ class _Encoder:
         if self._label is not None:
             labels = self._read_labels(cells, hashes, self._label)
         codes = np.empty((len(cells), len(self._columns)), np.int64)
-        doubt_points = self._decimal == "," if self._decimal else self._source.doubt_points
+        takes_points = "," not in self._marks
+        columns = (self._columns, self._is_numeric)
         if keys.fill_codes(
-            *(cells.text, cells.offsets, hashes, self._columns, self._is_numeric),
-            *(doubt_points, self._memo, codes),
+            cells.text, cells.offsets, hashes, *columns, takes_points, self._memo, codes
         ):
             self._read_unusual_numbers(cells, hashes, codes)
         codes += self._salts
@@ -145,7 +155,7 @@ class _Encoder:
             may_be_header = not self._source.names and any(
                 text in r for r in self._source.sample[:1]
             )
-            advice = "; if this is a header, pass --header" if may_be_header else ""
+            advice = "; if this is a header, pass --header" if text and may_be_header else ""
             raise self._source.error(line, f"{where} is {found}, not {values.LABEL_FORMS}{advice}")
         if label < 1:
             self._negative = self._negative or (label, text)
@@ -166,9 +176,7 @@ class _Encoder:
             at = firsts[distinct]
             text = cells.cell(rows[at] * self._source.width + columns[at])
             try:
-                number = values.parse_number(
-                    text, self._decimal, doubt_points=self._source.doubt_points
-                )
+                number = values.parse_number(text, self._marks)
             except ValueError as cause:
                 column = self._schema.describe(self._schema.features[features[at]])
                 line = int(cells.lines[rows[at]])

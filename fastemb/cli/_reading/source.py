@@ -18,7 +18,7 @@ class Source(ABC):
     sample: list[list[str]]  # the first rows
     unit = "line"
     title_lines = 0
-    doubt_points = False  # whether "1.234" could mean a thousand and more
+    delimiter: str | None = None
 
     @abstractmethod
     def blocks(self) -> Iterator[Cells]:

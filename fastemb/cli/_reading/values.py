@@ -3,12 +3,14 @@
 import math
 import re
 import unicodedata
+from itertools import islice
 
 LABEL_FORMS = "0/1, -1/1, true/false or yes/no"
 
+_WITNESSES = 2000  # cells asked about the decimal mark
 _LABEL_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n"}
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{mark}\d{{3}})+(?:{point}\d*)?"
 
 
@@ -29,24 +31,39 @@ def parse_label(text: str) -> int | None:
     return _LABEL_WORDS.get(text)
 
 
-def parse_number(text: str, decimal: str | None, *, doubt_points: bool) -> float:
-    """Return the number in a cell, NaN if it is missing. Raise ValueError with the cause.
+def guess_decimal_marks(columns: list[list[str]], delimiter: str | None) -> str:
+    """Return the marks that may be decimal, given the first cells of the numeric columns.
 
-    ``decimal`` is the decimal mark, if known. Otherwise "1,234" is refused as ambiguous, and so
-    is "1.234" if ``doubt_points``.
+    That is "." or ",", or both if "1.234" is in doubt, or "" if only "1,234" is.
     """
+    marked = dict.fromkeys(c for column in columns for c in column if "." in c or "," in c)
+    readings = (
+        [mark for mark in ".," if _read(_simplified(cell), mark) is not None]
+        for cell in islice(marked, _WITNESSES)
+    )
+    proven = {marks[0] for marks in readings if len(marks) == 1}
+    # Counts, with points between thousands, would look like this.
+    mixed = any("." in "".join(column) and any(map(str.isdecimal, column)) for column in columns)
+    if len(proven) == 1:
+        return proven.pop()
+    return ".," if delimiter == ";" or (mixed and delimiter not in (",", None)) else ""
+
+
+def parse_number(text: str, marks: str) -> float:
+    """Return the number in a cell, NaN if it is missing. Raise ValueError with the cause."""
     text = _simplified(text)
     if text in _MISSING:
         return math.nan
-    readings = {point: _read(text, point) for point in decimal or ".,"}
-    if not decimal and not doubt_points and "," not in text and readings["."] is not None:
-        del readings[","]
-    numbers = {number for number in readings.values() if number is not None}
+    if not marks:
+        marks = "." if "," not in text and _read(text, ".") is not None else ".,"
+    numbers = {number for mark in marks if (number := _read(text, mark)) is not None}
     if len(numbers) > 1:
         raise ValueError("is ambiguous; name the decimal mark with --decimal . or --decimal ,")
-    if not numbers or not math.isfinite(number := numbers.pop()):
+    if not numbers and any(_read(text, mark) is not None for mark in ".,"):
+        raise ValueError(f"does not use this file's decimal mark, {marks!r}")
+    if not numbers or not all(map(math.isfinite, numbers)):
         raise ValueError("is not a finite number; fix it, or leave the column out of --numeric")
-    return number
+    return numbers.pop()
 
 
 def _simplified(text: str) -> str:
