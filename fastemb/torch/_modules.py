@@ -29,6 +29,10 @@ def _own_keys(name: str, ids: Any) -> Int64s:
             "a table cannot be traced or exported, since it lives outside the graph; "
             "export the dense part, with the rows as its input"
         )
+    if torch._C._are_functorch_transforms_active():
+        raise FastembError(
+            "a table cannot be read under torch.func or vmap; look up first, and pass the rows in"
+        )
     return as_keys(name, ids).copy()
 
 
@@ -90,6 +94,7 @@ class Embedding(_OneTable):
 
     Examples
     --------
+    >>> import torch
     >>> from fastemb import Table, init
     >>> embedding = Embedding(Table(2, initializer=init.Constant(1)), padding_idx=0)
     >>> embedding(torch.tensor([2**60, 0])).tolist()
@@ -127,6 +132,7 @@ class EmbeddingBag(_OneTable):
 
     Examples
     --------
+    >>> import torch
     >>> from fastemb import Table, init
     >>> bag = EmbeddingBag(Table(1, initializer=init.Constant(1)), mode="sum")
     >>> bag(torch.tensor([7, 8, 9]), torch.tensor([0, 2])).tolist()
@@ -231,7 +237,8 @@ class EmbeddingCollection(TableModule):
 
     Examples
     --------
-    >>> from fastemb import Collection, Table, init
+    >>> import torch
+    >>> from fastemb import Bags, Collection, Table, init
     >>> items = Table(1, initializer=init.Constant(1))
     >>> features = {"shown": "items", "seen": "items"}
     >>> module = EmbeddingCollection(Collection({"items": items}, features=features))

@@ -24,6 +24,7 @@ class Optimizer(torch.optim.Optimizer):
 
     Examples
     --------
+    >>> import torch
     >>> from fastemb import Table, init, optim
     >>> from fastemb.torch import Embedding
     >>> model = Embedding(Table(1, optimizer=optim.SGD(0.5), initializer=init.Constant(0)))
