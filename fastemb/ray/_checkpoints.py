@@ -1,0 +1,53 @@
+"""Each shard writes and reads its own files; the client publishes the manifest."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from fastemb import _checkpoint
+from fastemb._checkpoint.members import take_apart
+from fastemb._collection import Collection
+from fastemb._table import Table
+from fastemb.ray._actor import Shard
+from fastemb.ray._sender import at_one_moment
+from fastemb.ray._shards import Shards
+
+Subject: TypeAlias = str | dict[str, str]
+"""What a handle stands for: a table by its name, or the collection with these features."""
+
+
+def save(shards: Shards, subject: Subject, path: Any, base: Any, metadata: Any) -> None:
+    with _checkpoint.Draft(path, base=base, metadata=metadata) as draft:
+        draft.publish(at_one_moment(shards, _write, subject, draft.job))
+
+
+def apply_delta(shards: Shards, subject: Subject, path: Any, optimizers: Iterable[type]) -> None:
+    optimizers = tuple(optimizers)
+    found = _checkpoint.describe(path, optimizers=optimizers)
+    for check_only in True, False:  # one shard's damaged file must leave the others as they are
+        delta = found.path, optimizers, check_only
+        at_one_moment(shards, _apply, subject, *delta, changes=not check_only)
+
+
+def read(shard: Shard, path: str, expected_id: str, optimizers: tuple[type, ...]) -> None:
+    place = shard.shard_id, shard.num_shards
+    own = _checkpoint.load_shard(path, *place, optimizers=optimizers, expected_id=expected_id)
+    shard.tables.update(take_apart(own)[0])
+
+
+def _write(shard: Shard, subject: Subject, job: Any) -> Any:
+    return _checkpoint.write_shard(_local(shard, subject), job, shard.shard_id, shard.num_shards)
+
+
+def _apply(
+    shard: Shard, subject: Subject, path: str, optimizers: tuple[type, ...], check_only: bool
+) -> None:
+    own, place = _local(shard, subject), (shard.shard_id, shard.num_shards)
+    _checkpoint.apply_shard_delta(own, path, *place, optimizers=optimizers, check_only=check_only)
+
+
+def _local(shard: Shard, subject: Subject) -> Table | Collection:
+    if isinstance(subject, str):
+        return shard.tables[subject]
+    with warnings.catch_warnings(action="ignore"):  # the user has been told of equal seeds
+        return Collection(shard.tables, features=subject)
