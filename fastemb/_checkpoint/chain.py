@@ -88,10 +88,18 @@ def _check_link(delta: Manifest, base: Manifest) -> None:
     if delta.tables.keys() != base.tables.keys():
         raise CheckpointError(f"{delta.path}: its tables are not those of its base")
     for name, table in delta.tables.items():
-        before, rows = base.tables[name].spec, table.sum(ROWS)
-        fits = table.spec.slots == before.slots or rows.stored == rows.total
-        if not fits or table.spec.options != before.options:
+        if not _can_follow(table, base.tables[name]):
             raise CheckpointError(f"{delta.path}: the table {name!r} does not fit its base")
+
+
+def _can_follow(table: SavedTable, base: SavedTable) -> bool:
+    for section in table.spec.sections:
+        stored, removed, total = table.sum(section)
+        if not 0 <= total - (base.sum(section).total - removed) <= stored:
+            return False
+        if section == ROWS and table.spec.slots != base.spec.slots and stored != total:
+            return False
+    return table.spec.options == base.spec.options
 
 
 @contextlib.contextmanager

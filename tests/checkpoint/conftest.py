@@ -1,0 +1,21 @@
+import pytest
+
+from fastemb._checkpoint import chain, listing, merging, rewriting, saving, workers
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def tiny_buffers(monkeypatch):
+    """Make small tables take the paths of huge ones: many ranges, jobs, threads and passes."""
+    monkeypatch.setattr(listing, "_RANGE_KEYS", 16)
+    monkeypatch.setattr(listing, "_SLICE_BITS", 2)
+    monkeypatch.setattr(listing, "_SAMPLE", 20)
+    monkeypatch.setattr(workers, "_JOB_BYTES", 400)
+    monkeypatch.setattr(workers, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(merging, "_MOST_KEYS", 24)
+    for module in (chain, rewriting, saving):
+        monkeypatch.setattr(module, "_MOST_OPEN", 2)

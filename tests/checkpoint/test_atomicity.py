@@ -1,0 +1,193 @@
+"""Saves that die, fail or race leave the old checkpoint or the new one."""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastemb
+from fastemb import CheckpointError
+from fastemb._checkpoint import loading
+from tests.checkpoint.states import (
+    DIM,
+    files_in,
+    new_collection,
+    new_table,
+    run_in_new_process,
+    state,
+    train,
+)
+
+DISK_CALLS = (os.mkdir, os.pwrite, os.fsync, os.rename, os.replace, os.unlink, os.rmdir)
+
+
+def at_disk_call(number, act, event="c_call"):
+    """Run `act` at that call, counted from 0, of those that change the disk."""
+    calls = itertools.count()
+
+    def watch(frame, kind, function):
+        if kind == event and function in DISK_CALLS and next(calls) == number:
+            sys.setprofile(None)
+            act()
+
+    sys.setprofile(watch)
+
+
+def outcome(old, new):
+    if not os.path.exists("run/saved"):
+        return "absent"
+    return ["old", "new"][[old, new].index(state(fastemb.load("run/saved")))]
+
+
+def stop_at_every_point(stopped_save, replacing):
+    """Return the outcomes in order. Whatever a stop leaves, the next save tidies up."""
+    before, after = new_collection(), train(new_collection())
+    old, new, outcomes = state(before), state(after), []
+    for number in itertools.count():
+        shutil.rmtree("run", ignore_errors=True)
+        os.mkdir("run")
+        if replacing:
+            fastemb.save(before, "run/saved")
+        if not stopped_save(after, number):
+            return [name for name, _ in itertools.groupby(outcomes)], len(outcomes)
+        outcomes.append(outcome(old, new))
+        fastemb.save(after, "run/saved")
+        assert os.listdir("run") == ["saved"] and len(os.listdir("run/saved")) == 3
+
+
+def kill_saves():
+    fastemb.save(new_collection(), "warm")
+
+    def killed_save(collection, number):
+        if not (child := os.fork()):
+            at_disk_call(number, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            fastemb.save(collection, "run/saved")
+            os._exit(0)
+        return os.WIFSIGNALED(os.waitpid(child, 0)[1])
+
+    for replacing, first in ((True, "old"), (False, "absent")):
+        outcomes, points = stop_at_every_point(killed_save, replacing)
+        assert outcomes == [first, "new"] and points > 15, (outcomes, points)
+    print("done")
+
+
+def test_a_process_killed_at_every_point():
+    assert run_in_new_process(kill_saves) == "done\n"
+
+
+@pytest.mark.parametrize(
+    ("error", "event"),
+    [(KeyboardInterrupt(), "c_return"), (OSError(errno.ENOSPC, "full"), "c_call")],
+)
+def test_ctrl_c_or_a_full_disk_at_every_point(error, event):
+    def stopped_save(collection, number):
+        stops = []
+
+        def stop():
+            stops.append(number)
+            raise error
+
+        try:
+            at_disk_call(number, stop, event)
+            fastemb.save(collection, "run/saved")
+        except KeyboardInterrupt:
+            pass
+        except CheckpointError as failure:
+            assert failure.errno == errno.ENOSPC and "run/saved" in str(failure)
+            assert not any(name.startswith(".") for name in os.listdir("run/saved"))
+        finally:
+            sys.setprofile(None)
+        collection.tables["users"].compact()  # the save has let go of the table
+        return bool(stops)
+
+    assert stop_at_every_point(stopped_save, replacing=True)[0] == ["old", "new"]
+
+
+def test_a_file_size_limit_keeps_the_old_checkpoint_and_the_next_delta(tiny_buffers):
+    table = new_table()
+    fastemb.save(table, "saved")
+    old, names = state(table), files_in("saved")
+    table.assign(np.arange(1000), np.ones((1000, DIM)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match="safetensors: File too large") as caught:
+            fastemb.save(table, "saved")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(caught.value, OSError)
+    assert (state(fastemb.load("saved")), files_in("saved")) == (old, names)
+    fastemb.save(table, "delta", base="saved")
+    assert state(fastemb.load("delta")) == state(table)
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_everything_is_on_the_disk_before_the_switch_and_the_switch_after(replacing, monkeypatch):
+    collection, events = new_collection(), []
+    if replacing:
+        fastemb.save(collection, "saved")
+
+    def record(name, describe):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a: (events.append(describe(*a)), real(*a))[1])
+
+    record("fsync", lambda descriptor: os.fstat(descriptor).st_ino)
+    record("replace" if replacing else "rename", lambda *_: "switch")
+    fastemb.save(collection, "saved")
+    switch = events.index("switch")
+    assert {path.stat().st_ino for path in (Path("saved"), *files_in("saved"))} <= {
+        *events[:switch]
+    }
+    assert os.stat("saved" if replacing else ".").st_ino in events[switch:]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "model.safetensors", ".git"])
+def test_nothing_but_a_checkpoint_is_replaced(name):
+    os.mkdir("mine")
+    Path("mine", name).write_text('{"name": "my app"}')
+    for path in ("mine", f"mine/{name}", f"mine/{name}/below"):
+        with pytest.raises(CheckpointError, match="mine"):
+            fastemb.save(fastemb.Table(1), path)
+    assert [(p.name, p.read_text()) for p in files_in("mine")] == [(name, '{"name": "my app"}')]
+
+
+def test_replacing_keeps_the_users_own_files_and_mends_a_damaged_checkpoint():
+    table = new_table()
+    fastemb.save(table, ".")
+    Path("manifest.json").write_text("")
+    fastemb.save(table, ".")
+    Path("dense.safetensors").write_text("mine")
+    fastemb.save(train(table), ".")
+    assert Path("dense.safetensors").read_text() == "mine" and len(os.listdir()) == 3
+    assert state(fastemb.load(".")) == state(table)
+
+
+def test_saves_that_race_for_one_path_all_succeed_and_one_wins():
+    tables = [new_table(steps) for steps in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda table: fastemb.save(table, "saved"), tables * 5))
+    assert state(fastemb.load("saved")) in map(state, tables)
+    assert os.listdir() == ["saved"] and len(os.listdir("saved")) == 2
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_load_that_a_save_overtakes_gets_the_new_checkpoint(mmap, monkeypatch):
+    table, follow = new_table(), loading.follow
+    fastemb.save(table, "saved")
+
+    def overtaken(manifest):
+        monkeypatch.setattr(loading, "follow", follow)
+        fastemb.save(train(table), "saved")
+        return follow(manifest)
+
+    monkeypatch.setattr(loading, "follow", overtaken)
+    assert state(fastemb.load("saved", mmap=mmap)) == state(table)
+    assert table.step == 4
