@@ -20,7 +20,7 @@ class Curve:
         self._rows += rows
         self._window_rows += rows
         self._window_loss += loss
-        if self._window_rows * _POINTS >= self._total_rows or self._rows == self._total_rows:
+        if self._rows * _POINTS >= self._total_rows * (len(self.training) + 1):
             self.training.append((self._rows, self._window_loss / self._window_rows))
             self._window_rows, self._window_loss = 0, 0.0
 

@@ -19,17 +19,17 @@ from fastemb.cli._reading.columns import Schema
 # that do not scale their steps need small rates.
 OPTIMIZERS: dict[str, tuple[str, float, dict[str, Any]]] = {
     "adagrad": ("Adagrad", 0.05, {"initial_accumulator": 1.0}),
-    "rowwise-adagrad": ("RowwiseAdagrad", 0.02, {"initial_accumulator": 1.0}),
+    "rowwise-adagrad": ("RowwiseAdagrad", 0.05, {"initial_accumulator": 1.0}),
     "proximal-adagrad": ("ProximalAdagrad", 0.05, {"initial_accumulator": 1.0}),
-    "adagrad-momentum": ("AdagradMomentum", 0.01, {}),
+    "adagrad-momentum": ("AdagradMomentum", 0.02, {}),
     "ftrl": ("FTRL", 0.05, {"initial_accumulator": 1.0}),
-    "sgd": ("SGD", 0.001, {}),
-    "momentum": ("Momentum", 0.0002, {}),
+    "sgd": ("SGD", 0.002, {}),
+    "momentum": ("Momentum", 0.0005, {}),
     "adam": ("Adam", 0.005, {}),
     "adamw": ("AdamW", 0.005, {}),
-    "rmsprop": ("RMSProp", 0.002, {}),
+    "rmsprop": ("RMSProp", 0.005, {}),
     "adadelta": ("Adadelta", 1.0, {"epsilon": 1e-6}),
-    "proximal-yogi": ("ProximalYogi", 0.002, {}),
+    "proximal-yogi": ("ProximalYogi", 0.001, {}),
 }
 _METADATA_KEY, _FORMAT = "fastemb_train", 1
 _NO_GRADS = np.empty((0, 1), np.float32)
