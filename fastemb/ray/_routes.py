@@ -84,7 +84,7 @@ def summed(
 
     keys, sums, counts = sum_by_key(gradients, dim, buffers, by_shard)
     parts = map(splits[0].cut, (keys, sums, counts if counted else None))
-    return [Piece(*part, is_summed=True) for part in zip(*parts, strict=True)]
+    return [Piece(k, g, n, is_summed=True) for k, g, n in zip(*parts, strict=True)]
 
 
 def one_by_one(gradients: Gradients, dim: int, num_shards: int, counted: bool) -> list[Piece]:

@@ -1,0 +1,142 @@
+"""Saving from shards, restoring to others, and recovering from a dead one."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+import fastemb
+from fastemb import CheckpointError
+from fastemb.ray import DistributedTable, ShardError, distribute, load
+
+from . import criteo
+from .twins import POOL, TRAINED, Twins, as_sent, assert_same, together, train_both
+
+
+def test_checkpoints_and_deltas_move_between_shard_counts(twins, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the shards have another working folder
+    rng = np.random.default_rng(0)
+    train_both(twins, TRAINED, rng)
+    fastemb.save(twins.remote, "full", metadata={"batch": 3})
+    assert fastemb.read_metadata("full") == {"batch": 3}
+    assert_same(fastemb.load("full"), twins.local)
+    train_both(twins, TRAINED, rng)
+    for twin in twins:
+        twin.tables["plain"].remove(POOL[:20])
+    fastemb.save(twins.remote, "first", base="full")
+    with load("first", num_shards=2) as restored:
+        assert_same(restored, twins.local)
+        train_both(twins, TRAINED, rng)
+        fastemb.save(twins.remote, "second", base="first")
+        fastemb.apply_delta(restored, "second")
+        assert_same(restored, twins.local)
+        with pytest.raises(CheckpointError):
+            fastemb.apply_delta(restored, "first")
+        onward = Twins(fastemb.load("second"), restored)
+        train_both(onward, TRAINED, rng)
+        fastemb.save(restored, "third", base="second")
+        assert_same(fastemb.load("third"), onward.local)
+
+
+def test_a_local_table_s_checkpoint_loads_and_a_damaged_delta_changes_no_shard(cluster, tmp_path):
+    table, ones = fastemb.Table(2, optimizer=fastemb.optim.SGD(1.0)), np.ones((len(POOL), 2))
+    table.apply_gradients(POOL, ones)
+    fastemb.save(table, tmp_path / "full")
+    with (
+        load(tmp_path / "full", num_shards=2) as trained,
+        load(tmp_path / "full", num_shards=2) as served,
+    ):
+        assert isinstance(trained, DistributedTable)
+        trained.apply_gradients(POOL, ones)
+        fastemb.save(trained, tmp_path / "delta", base=tmp_path / "full")
+        file = max((tmp_path / "delta").rglob("*.safetensors"))
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+        with pytest.raises(CheckpointError, match=file.name):
+            fastemb.apply_delta(served, tmp_path / "delta")
+        assert_same(served, table)
+        file.write_bytes(whole)
+        fastemb.apply_delta(served, tmp_path / "delta")
+        assert_same(served, trained)
+
+
+def test_a_missing_checkpoint_is_refused_before_ray_is_needed(tmp_path):
+    with pytest.raises(CheckpointError, match="nothing"):
+        load(tmp_path / "nothing", num_shards=2)
+
+
+def process_id(shard):
+    return os.getpid()
+
+
+def die_at_the_next_fsync(shard, shard_id):
+    if shard.shard_id == shard_id:
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_run_survives_the_death_of_shards_in_training_and_in_a_save(cluster, tmp_path):
+    batches, unbroken = criteo.batches(), criteo.trained_locally()
+    with distribute(criteo.new_model(), num_shards=2) as model:
+        criteo.train(model, batches[:10])
+        fastemb.save(model, tmp_path / "last")
+        criteo.train(model, batches[10:13])
+        victim = model._client.shards.call_all(process_id)[1]
+        waits_for_rank_1 = model.synchronous(rank=0, world_size=2)
+
+        def kill():
+            time.sleep(0.5)
+            os.kill(victim, signal.SIGKILL)
+
+        started = time.monotonic()
+        waiting, _ = together(partial(criteo.train, waits_for_rank_1, batches[13:]), kill)
+        for call in (
+            waiting.result,
+            partial(model.lookup, {"weights": [0]}),
+            partial(model.apply_gradients, {}, {}),
+            partial(model.apply_gradients, {}, {}),
+            partial(len, as_sent(model).tables["weights"]),
+            partial(fastemb.save, model, tmp_path / "last"),
+        ):
+            with pytest.raises(ShardError, match=r"^shard 1 of 2 is dead"):
+                call()
+        assert time.monotonic() - started < 100  # far from the 300 s that rank 0 would wait
+
+    with load(tmp_path / "last", num_shards=2) as model:
+        criteo.train(model, batches[model.tables["weights"].step : 20])
+        model._client.shards.call_all(die_at_the_next_fsync, 0)
+        with pytest.raises(ShardError, match=r"^shard 0 of 2 is dead"):
+            fastemb.save(model, tmp_path / "last")
+    assert fastemb.load(tmp_path / "last").tables["weights"].step == 10
+
+    with load(tmp_path / "last", num_shards=1) as model:
+        criteo.train(model, batches[10:])
+        assert_same(model, unbroken)
+        fastemb.save(model, tmp_path / "last")
+    assert [path.name for path in tmp_path.iterdir()] == ["last"]
+
+
+def run_out_of_memory(shard, shard_id):
+    def refuse(*arguments):
+        raise MemoryError("no room")
+
+    if shard.shard_id == shard_id:
+        shard.tables["table"]._store.reserve = refuse
+
+
+def test_a_step_that_one_shard_misses_is_an_error_and_is_never_saved(cluster, tmp_path):
+    with distribute(fastemb.Table(1, optimizer=fastemb.optim.SGD(1.0)), num_shards=2) as table:
+        table._client.shards.call_all(run_out_of_memory, 1)
+        for _ in range(2):
+            with pytest.raises(ShardError, match=r"^shard 1 of 2 failed .*no room"):
+                table.apply_gradients(POOL, np.ones((len(POOL), 1)))
+        assert table._client.shards.call_all(steps_taken) == [1, 0]
+        with pytest.raises(CheckpointError):
+            fastemb.save(table, tmp_path / "torn")
+    assert list(tmp_path.iterdir()) == []
+
+
+def steps_taken(shard):
+    return shard.tables["table"].step

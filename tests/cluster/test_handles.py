@@ -1,0 +1,288 @@
+"""A handle does what the local object does, to the bit, and refuses what it refuses."""
+
+import copy
+import inspect
+import os
+
+import numba
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from fastemb import Bags, Collection, FastembError, Rows, Table, optim, policies, shard_of
+from fastemb.ray import DistributedCollection, DistributedTable, _actor, distribute
+from fastemb.ray._shards import Shards
+
+from . import criteo
+from .twins import (
+    POOL,
+    TRAINED,
+    Fussy,
+    as_sent,
+    assert_same,
+    assert_same_bits,
+    assert_same_rows,
+    random_ids,
+    train_both,
+)
+
+ONES = np.ones((len(POOL), 5))
+LAST_IS_NAN = np.concatenate([ONES[1:], np.full((1, 5), np.nan)])
+
+
+def node_and_threads(shard):
+    import ray
+
+    return ray.get_runtime_context().get_node_id(), numba.get_num_threads()
+
+
+@pytest.mark.parametrize(
+    ("local", "remote"), [(Table, DistributedTable), (Collection, DistributedCollection)]
+)
+def test_handles_have_the_local_methods_and_attributes(local, remote):
+    def parameters(method):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+
+    for name, member in vars(local).items():
+        if isinstance(member, property):
+            assert (getattr(remote, name).fset is None) == (member.fset is None)
+        elif not name.startswith("_"):
+            assert parameters(getattr(remote, name)) == parameters(member)
+
+
+@pytest.mark.parametrize("num_shards", [1, 2, 3])
+def test_criteo_gives_the_bits_of_a_local_run(cluster, num_shards):
+    local = criteo.trained_locally()
+    with distribute(criteo.new_model(), num_shards=num_shards) as model:
+        criteo.train(model, criteo.batches())
+        assert_same(model, local)
+        assert criteo.held_out_log_loss(model) == criteo.held_out_log_loss(local) < 0.475
+        nodes, threads = zip(*model._client.shards.call_all(node_and_threads), strict=True)
+    assert set(threads) == {1}
+    assert len(set(nodes)) == min(num_shards, 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_of_every_kind_of_table_match(twins, seed):
+    train_both(twins, TRAINED, np.random.default_rng(seed), steps=8)
+    assert_same(twins.remote, twins.local)
+
+
+@pytest.mark.parametrize("name", ["plain", "counted", "half"])
+def test_random_calls_on_a_table_match(twins, name):
+    (local, remote), rng = twins.table(name), np.random.default_rng(5)
+    for _ in range(12):
+        ids, keys, missing = (
+            random_ids(rng),
+            rng.choice(POOL, (4, 2)),
+            rng.choice(["init", "zeros"]),
+        )
+        rows = local.lookup(ids, missing=missing)
+        assert_same_bits(remote.lookup(ids, missing=missing), rows)
+        grads, values = rng.normal(size=rows.shape), rng.normal(size=(4, 2, 5))
+        for twin in local, remote:
+            twin.apply_gradients(ids, grads)
+            twin.assign(keys, values)
+        gone = rng.choice(POOL, rng.integers(0, 9))
+        assert remote.remove(gone) == local.remove(gone)
+        assert_array_equal(
+            remote.contains(POOL.reshape(2, -1)), local.contains(POOL.reshape(2, -1))
+        )
+    for twin in local, remote:
+        twin.compact()
+    assert_same(remote, local)
+    assert_array_equal(remote.keys(), local.keys())
+    assert (len(remote), remote.step, remote.dim) == (len(local), local.step, 5)
+    for key in "rows", "step", "row_bytes", "slot_bytes", "waiting", "admitted", "evicted":
+        assert remote.stats()[key] == local.stats()[key]
+    assert remote.nbytes == remote.stats()["nbytes"] > local.stats()["row_bytes"]
+
+
+def test_a_batch_large_enough_for_threads_matches(twins):
+    rng, (local, remote) = np.random.default_rng(0), twins.table("plain")
+    keys, grads = rng.zipf(1.2, 60_000) + 100, rng.normal(size=(60_000, 5))
+    assert_same_bits(remote.lookup(keys), local.lookup(keys))
+    for twin in local, remote:
+        twin.apply_gradients(keys, grads)
+    assert_same(remote, local)
+    assert remote.remove(keys) == local.remove(keys)
+
+
+@pytest.mark.parametrize("size", [3e38, 1e-38, 1e-40])
+def test_sums_at_the_ends_of_float32_match(twins, size):
+    local, remote = twins.table("tally")
+    keys, grads = (
+        [900, 900, 900, 901],
+        np.array([[size] * 5, [size] * 5, [size / 2] * 5, [size] * 5]),
+    )
+    for twin in local, remote:
+        twin.apply_gradients(keys, grads)
+    found, expected = remote.lookup(keys), local.lookup(keys)
+    assert remote.remove(keys) == local.remove(keys)
+    assert_same_bits(found, expected)
+
+
+def test_an_unchecked_table_takes_nan(twins):
+    for twin in twins.table("unchecked"):
+        twin.apply_gradients(POOL, LAST_IS_NAN)
+        assert np.isnan(twin.lookup(POOL)).any(axis=1).nonzero()[0].tolist() == [len(POOL) - 1]
+        twin.remove(POOL)
+
+
+def test_scalar_keys_and_out(twins):
+    local, remote = twins.table("plain")
+    assert_same_bits(remote.lookup(2), local.lookup(2))
+    assert remote.contains(2) == local.contains(2)
+    assert remote.lookup([]).shape == (0, 5) and twins.remote.lookup({}) == {}
+    out = np.empty((len(POOL), 5), np.float32)
+    assert remote.lookup(POOL, out=out) is out
+    assert_same_bits(out, local.lookup(POOL))
+    remote.lookup([1])[:] = 0  # Ray's own arrays are read-only
+
+
+def test_retrieve_and_load_use_their_own_number_of_shards(twins):
+    train_both(twins, ["counted"], np.random.default_rng(1))
+    local, remote = twins.table("counted")
+    rows = local.retrieve(num_shards=2, shard_id=1)
+    assert_same_rows(remote.retrieve(num_shards=2, shard_id=1), rows)
+    for twin in local, remote:
+        twin.remove(POOL)
+        twin.load(rows, num_shards=2, shard_id=1)
+        twin.load(Rows(keys=[77], values=ONES[:1], step=rows.step + 5))
+        twin.load(Rows(keys=[], values=[]))
+    assert_same(remote, local)
+
+
+def test_a_trainer_follows_an_optimizer_that_another_has_set(twins):
+    before, rng = twins.local.tables["plain"].optimizer, np.random.default_rng(2)
+    for optimizer in optim.Adagrad(0.2, use_gradient_accumulation=False), optim.SGD(0.1), before:
+        twins.local.tables["plain"].optimizer = optimizer
+        as_sent(twins.remote).tables["plain"].optimizer = optimizer
+        assert twins.remote.tables["plain"].optimizer == optimizer
+        train_both(twins, ["plain", "half"], rng)
+    twins.remote.tables["plain"].optimizer = before
+    assert_same(twins.remote, twins.local)
+
+
+def test_each_shard_gets_one_call_a_verb_with_each_key_once(twins, monkeypatch):
+    sent, send = [], Shards.send
+    monkeypatch.setattr(Shards, "send", lambda *call: sent.append(call[1:]) or send(*call))
+    batch = {"plain": POOL, "also_plain": POOL[::-1], "half": [3] * 50}
+    grads = {feature: np.ones_like(rows) for feature, rows in twins.remote.lookup(batch).items()}
+    for twin in twins:
+        twin.apply_gradients(batch, grads)
+    assert [call[:2] for call in sent] == [
+        (shard, verb) for verb in (_actor.lookup, _actor.submit) for shard in range(3)
+    ]
+    for shard in range(3):
+        own, asked, pieces = (
+            POOL[shard_of(POOL, 3) == shard],
+            sent[shard][2],
+            sent[3 + shard][-1][0],
+        )
+        assert sorted(asked["plain"]) == sorted(pieces["plain"].keys) == sorted(own)
+        assert pieces["plain"].grads.tolist() == [[2] * 5] * len(own)
+        assert pieces["half"].grads.tolist() == [[50] * 5] * int(3 in own)
+
+
+def test_prefetch_has_earlier_steps_and_its_own_copy_of_the_keys(twins):
+    local, remote = twins.table("tally")
+    for twin in local, remote:
+        twin.apply_gradients(POOL, ONES)
+    keys, before = POOL.copy(), local.lookup(POOL)
+    pending, of_all = remote.prefetch(keys), twins.remote.prefetch({"tally": keys})
+    keys[:] = keys[::-1]
+    for twin in local, remote:
+        twin.apply_gradients(keys, ONES * np.arange(1, len(keys) + 1)[:, None])
+    after = local.lookup(POOL)
+    for rows in pending.result(), of_all.result()["tally"]:
+        assert ((rows == before).all(1) | (rows == after).all(1)).all()
+    assert pending.result() is pending.result()
+    assert_same(remote, local)
+
+
+def with_fussy_optimizer(model):
+    table = model.tables["tally"]
+    before, table.optimizer = table.optimizer, Fussy(1.0)
+    try:
+        batch, grads = {"plain": POOL, "tally": POOL}, {"plain": ONES, "tally": ONES}
+        model.apply_gradients(batch, grads, learning_rate=7)
+    finally:
+        table.optimizer = before
+
+
+BAD_CALLS = {
+    "float keys": lambda m: m.tables["plain"].lookup([1.5]),
+    "missing choice": lambda m: m.tables["plain"].lookup([1], missing="skip"),
+    "missing key": lambda m: m.tables["frozen"].lookup([[505, 404]], missing="error"),
+    "out": lambda m: m.tables["plain"].lookup([1], out=np.empty((2, 5), np.float32)),
+    "feature": lambda m: m.lookup({"plain": [1], "nothing": [1]}),
+    "shape": lambda m: m.tables["plain"].apply_gradients(POOL, ONES[1:]),
+    "nan": lambda m: m.tables["plain"].apply_gradients(POOL, LAST_IS_NAN),
+    "nan one by one": lambda m: m.tables["one_by_one"].apply_gradients(POOL, LAST_IS_NAN),
+    "nan in an empty bag": lambda m: m.tables["plain"].apply_gradients(
+        Bags([1], [0, 1, 1]), LAST_IS_NAN[-2:]
+    ),
+    "nan in a later table": lambda m: m.apply_gradients(
+        {"plain": POOL, "half": POOL}, {"plain": ONES, "half": LAST_IS_NAN}
+    ),
+    "grads lack a feature": lambda m: m.apply_gradients({"plain": POOL}, {}),
+    "rate": lambda m: m.tables["plain"].apply_gradients(POOL, ONES, learning_rate=-1),
+    "rate for the rule": with_fussy_optimizer,
+    "no optimizer": lambda m: m.apply_gradients(
+        {"plain": POOL, "frozen": [1]}, {"plain": ONES, "frozen": ONES[:1]}
+    ),
+    "optimizer": lambda m: setattr(m.tables["plain"], "optimizer", "adam"),
+    "assign nan": lambda m: m.tables["plain"].assign(POOL, LAST_IS_NAN),
+    "remove text": lambda m: m.tables["plain"].remove(["1"]),
+    "retrieve": lambda m: m.tables["plain"].retrieve(num_shards=2, shard_id=2),
+    "load repeats": lambda m: m.tables["plain"].load(Rows(keys=[*POOL[1:], 5], values=ONES)),
+    "load width": lambda m: m.tables["plain"].load(Rows(keys=POOL, values=ONES[:, :4])),
+    "load slot": lambda m: m.tables["plain"].load(Rows(keys=POOL, values=ONES, slots={"x": ONES})),
+    "load shard": lambda m: m.tables["plain"].load(Rows(keys=POOL, values=ONES), num_shards=2),
+    "load waiting": lambda m: m.tables["counted"].load(
+        Rows(keys=POOL, values=ONES, waiting=Rows(keys=[5], values=[[]]))
+    ),
+}
+
+
+def test_bad_input_gets_the_local_error_and_changes_no_shard(twins):
+    for name, call in BAD_CALLS.items():
+        errors = []
+        for twin in twins:
+            with pytest.raises((TypeError, ValueError, KeyError, FastembError)) as caught:
+                call(twin)
+            errors.append((caught.type, str(caught.value)))
+        assert errors[1] == errors[0], name
+    train_both(twins, TRAINED, np.random.default_rng(0), steps=1)
+    assert_same(twins.remote, twins.local)
+
+
+def test_copies_refer_to_the_same_shards(twins):
+    model, table = copy.deepcopy((twins.remote, twins.remote.tables["frozen"]))
+    assert model.tables["frozen"] is table and table.num_shards == 3
+    for twin in twins.local.tables["frozen"], table:
+        twin.assign(POOL, ONES)
+    assert_same(twins.remote.tables["frozen"], twins.local.tables["frozen"])
+    assert repr(table) == "<fastemb.ray.DistributedTable, dim 5, float32, num_shards=3>"
+    assert "num_shards=3, rank 1 of 2" in repr(model.synchronous(rank=1, world_size=2))
+
+
+def test_a_forked_child_is_refused(twins, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(FastembError, match="forked child"):
+        patch.setattr(twins.remote._client.shards, "_process", os.getpid() + 1)
+        twins.remote.lookup({"plain": [1]})
+
+
+def test_shards_of_a_table_in_a_file_with_a_row_limit_and_two_cpus(cluster, tmp_path):
+    local = Table(2, optimizer=optim.SGD(1.0), eviction=policies.LRU(10), path=tmp_path / "rows")
+    with distribute(local, num_shards=2, num_cpus=2) as table:
+        table.apply_gradients(np.arange(100), np.ones((100, 2)))
+        assert np.bincount(shard_of(table.keys(), 2)).tolist() == [10, 10]
+        assert (len(local), len(list(tmp_path.iterdir()))) == (0, 3)
+        threads = [count for _, count in table._client.shards.call_all(node_and_threads)]
+        assert threads == [min(2, numba.config.NUMBA_NUM_THREADS)] * 2
+    assert [path.name for path in tmp_path.iterdir()] == ["rows"]
+    table.close()
+    with pytest.raises(FastembError, match="closed"):
+        len(table)
