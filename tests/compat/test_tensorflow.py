@@ -18,15 +18,19 @@ pytestmark = pytest.mark.usefixtures("toml_path")
 
 @pytest.mark.parametrize(("theirs", "ours", "absent_rows"), equivalents("keras"))
 def test_manual_line_for_keras(theirs, ours, absent_rows):
-    start = np.random.default_rng(0).normal(size=(6, 9)).astype(np.float32)
-    weight, optimizer = keras.Variable(start), build(theirs, keras=keras)
+    def their_trainer(start):
+        weight, optimizer = keras.Variable(start), build(theirs, keras=keras)
 
-    def their_step(keys, grads):
-        sparse = tf.IndexedSlices(tf.constant(grads), tf.constant(keys), tf.constant(start.shape))
-        optimizer.apply_gradients([(sparse, weight)])
-        return weight.numpy()
+        def their_step(keys, grads):
+            sparse = tf.IndexedSlices(
+                tf.constant(grads), tf.constant(keys), tf.constant(start.shape)
+            )
+            optimizer.apply_gradients([(sparse, weight)])
+            return weight.numpy()
 
-    check_equivalent(ours, absent_rows, start, their_step)
+        return their_step
+
+    check_equivalent(ours, absent_rows, their_trainer)
 
 
 def test_recsdks_example_with_a_gradient_tape_matches_keras():

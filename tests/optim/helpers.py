@@ -41,20 +41,30 @@ def equivalents(library):
     return lines
 
 
-def build(call, lr=0.05, **names):
+def build(call, **names):
+    lr = 50.0 if "Adadelta" in call else 0.05  # its steps would hide within the tolerance
     return eval(call, {**vars(optim), "lr": lr, **names})
 
 
-def check_equivalent(ours, absent_rows, start, their_step):
-    """``their_step(keys, grads)`` trains the other library's copy of ``start`` and returns it."""
+def train_both(ours, their_trainer, batch_size):
+    """Our rows and theirs. ``their_trainer(start)`` gives a step function that returns the rows."""
     rng = np.random.default_rng(0)
-    everything = np.arange(len(start))
-    table = zero_table(build(ours), start.shape[1])
-    table.assign(everything, start)
+    keys, start = np.arange(6), rng.normal(size=(6, 9)).astype(np.float32)
+    # Columns of very different size, so that a misplaced epsilon shows. For torch's RMSprop
+    # the manual promises nothing about tiny gradients.
+    scales = np.geomspace(1, 1e-2 if "rho=0.99" in ours else 1e-8, 9)
+    table, their_step = zero_table(build(ours), 9), their_trainer(start.copy())
+    table.assign(keys, start)
+    history = []
     for _ in range(12):
-        keys = rng.permutation(everything)[: 3 if absent_rows == "same" else None]
-        # Columns of very different size, so that a misplaced epsilon shows.
-        scales = np.geomspace(1, 1e-2 if "rho=0.99" in ours else 1e-8, start.shape[1])
-        grads = (rng.choice([-3, -1, 1, 2], (len(keys), len(scales))) * scales).astype(np.float32)
-        table.apply_gradients(keys, grads)
-        assert_allclose(table.lookup(everything), their_step(keys, grads), rtol=1e-4, atol=2e-5)
+        batch = rng.permutation(keys)[:batch_size]
+        grads = (rng.choice([-3, -1, 1, 2], (batch_size, 9)) * scales).astype(np.float32)
+        table.apply_gradients(batch, grads)
+        history.append((table.lookup(keys), np.array(their_step(batch, grads))))
+    return np.swapaxes(history, 0, 1)
+
+
+def check_equivalent(ours, absent_rows, their_trainer):
+    assert_allclose(*train_both(ours, their_trainer, 6), rtol=1e-4, atol=2e-5)
+    with_absent_rows = train_both(ours, their_trainer, 3)
+    assert np.allclose(*with_absent_rows, rtol=1e-4, atol=2e-5) == (absent_rows == "same")

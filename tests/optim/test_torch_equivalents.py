@@ -1,6 +1,5 @@
 """The manual's settings for torch's optimizers, against torch."""
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -12,18 +11,22 @@ torch = pytest.importorskip("torch")
 
 @pytest.mark.parametrize(("theirs", "ours", "absent_rows"), equivalents("torch"))
 def test_manual_line(theirs, ours, absent_rows):
-    start = np.random.default_rng(0).normal(size=(6, 9)).astype(np.float32)
-    weight = torch.tensor(start, requires_grad=True)
-    optimizer = build(theirs, torch=torch, params=[weight])
+    def their_trainer(start):
+        weight = torch.tensor(start, requires_grad=True)
+        optimizer = build(theirs, torch=torch, params=[weight])
 
-    def their_step(keys, grads):
-        optimizer.zero_grad()
-        rows = torch.nn.functional.embedding(torch.tensor(keys), weight, sparse="Sparse" in theirs)
-        rows.backward(torch.tensor(grads))
-        optimizer.step()
-        return weight.detach().numpy()
+        def their_step(keys, grads):
+            optimizer.zero_grad()
+            rows = torch.nn.functional.embedding(
+                torch.tensor(keys), weight, sparse="Sparse" in theirs
+            )
+            rows.backward(torch.tensor(grads))
+            optimizer.step()
+            return weight.detach().numpy()
 
-    check_equivalent(ours, absent_rows, start, their_step)
+        return their_step
+
+    check_equivalent(ours, absent_rows, their_trainer)
 
 
 def test_adagrad_matches_where_epsilon_matters():
