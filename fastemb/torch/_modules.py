@@ -20,11 +20,12 @@ from fastemb.torch._base import TableModule, outside_graphs
 from fastemb.torch._pending import OwnIds, shares
 
 _ONLY = ""  # the feature, and the prefix, of a module's single table
+_STAND_INS = (torch.fx.Proxy, torch._subclasses.FakeTensor)  # tracers pass these for tensors
 
 
 def _own_keys(name: str, ids: Any) -> Int64s:
     """Return a copy, since the caller may refill its tensor before the step."""
-    if torch.jit.is_tracing() or torch.compiler.is_compiling() or isinstance(ids, torch.fx.Proxy):
+    if torch.jit.is_tracing() or isinstance(ids, _STAND_INS):
         raise FastembError(
             "a table cannot be traced or exported, since it lives outside the graph; "
             "export the dense part, with the rows as its input"

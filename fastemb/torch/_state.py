@@ -20,7 +20,7 @@ def entries_of(table: Any, prefix: str) -> dict[str, torch.Tensor]:
     if rows.waiting is not None:
         arrays |= {name: getattr(rows.waiting, name.partition(".")[2]) for name in _WAITING}
     return {
-        prefix + name: torch.from_numpy(np.require(array, requirements="CW"))
+        prefix + name: torch.from_numpy(np.require(array, requirements=["C", "W"]))
         for name, array in arrays.items()
         if array is not None
     }
