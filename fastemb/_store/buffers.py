@@ -1,8 +1,7 @@
 """Recycle large working arrays and results: faulting in fresh pages costs more than a lookup."""
 
-import collections
 import math
-import weakref
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,75 +11,63 @@ from fastemb._store.region import allocate
 
 _SMALLEST = 128 << 10
 _MOST_BYTES = 512 << 20
-_MEMORY = 96  # requests for which a size is remembered
-
-
-class _Lease:
-    """The base of an array. It dies with the array's last view, which frees the buffer."""
-
-    __slots__ = ("__array_interface__", "_buffer", "_pool")
-
-    def __init__(self, pool: "Buffers", buffer: "_Buffer", shape: Any, dtype: Any) -> None:
-        self._pool = weakref.ref(pool)
-        self._buffer = buffer
-        self.__array_interface__ = {
-            "data": (buffer.address, False),
-            "shape": shape,
-            "typestr": np.dtype(dtype).str,
-            "version": 3,
-        }
-
-    def __del__(self) -> None:
-        if (pool := self._pool()) is not None:
-            pool._keep(self._buffer)
+_PATIENCE = 128  # requests for which an unused buffer, or a size asked for once, is remembered
 
 
 class _Buffer:
-    __slots__ = ("address", "array", "size")
+    __slots__ = ("last_used", "memory", "size")
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.array = np.frombuffer(allocate(size), np.uint8)
-        self.address = self.array.ctypes.data
+    def __init__(self, size: int, last_used: int, memory: Any) -> None:
+        self.size, self.last_used, self.memory = size, last_used, memory
+
+    def references(self) -> int:
+        """Count the references to `memory`, of which every view of it holds one."""
+        return sys.getrefcount(self.memory)
+
+
+_UNUSED = _Buffer(0, 0, np.empty(0)).references()
 
 
 class Buffers:
-    """Keeps a freed buffer only while its size is asked for again and again.
-
-    Every change is one atomic list operation, since threads and the garbage collector call in.
+    """Keeps buffers of the sizes that are asked for again and again, and reuses those that nothing
+    else refers to. It needs no lock: a race can only drop or pass over a buffer.
     """
 
     def __init__(self) -> None:
-        self._spare: list[_Buffer] = []
-        self._asked: collections.deque[int] = collections.deque(maxlen=_MEMORY)
+        self._buffers: list[_Buffer] = []
+        self._requests = 0
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-        needed = math.prod(shape) * dtype().itemsize
+        needed = math.prod(shape) * np.dtype(dtype).itemsize
         if needed < _SMALLEST:
             return np.empty(shape, dtype)
         step = 1 << (needed.bit_length() - 3)  # four sizes an octave, for batches that vary
         size = -(-needed // step) * step
-        self._asked.append(size)
-        buffer = self._reuse(size) or _Buffer(size)
-        return np.asarray(_Lease(self, buffer, shape, dtype))
+        self._requests = now = self._requests + 1
+        if now % _PATIENCE == 0:
+            self._trim()
+        asked_before = False
+        for buffer in self._buffers:
+            if buffer.size == size:
+                asked_before = True
+                if buffer.memory is not None and buffer.references() == _UNUSED:
+                    array = np.ndarray(shape, dtype, buffer.memory)
+                    if buffer.references() == _UNUSED + 1:  # no other thread took it meanwhile
+                        buffer.last_used = now
+                        return array
+        memory = np.frombuffer(allocate(size), np.uint8)
+        self._buffers = [*self._buffers, _Buffer(size, now, memory if asked_before else None)]
+        self._trim()
+        return np.ndarray(shape, dtype, memory)
 
     def clear(self) -> None:
-        self._asked.clear()
-        self._spare.clear()
+        self._buffers = []
 
-    def _reuse(self, size: int) -> _Buffer | None:
-        chosen = None
-        for buffer in self._spare[::-1]:
-            wanted = chosen is None and buffer.size == size
-            if wanted or buffer.size not in self._asked:
-                try:
-                    self._spare.remove(buffer)
-                except ValueError:  # another thread took it
-                    continue
-                chosen = buffer if wanted else chosen
-        return chosen
-
-    def _keep(self, buffer: _Buffer) -> None:
-        held = sum(spare.size for spare in self._spare[:])
-        if self._asked.count(buffer.size) > 1 and held + buffer.size <= _MOST_BYTES:
-            self._spare.append(buffer)
+    def _trim(self) -> None:
+        kept, room = [], _MOST_BYTES
+        for buffer in sorted(self._buffers, key=lambda buffer: -buffer.last_used):
+            size = 0 if buffer.memory is None else buffer.size
+            if buffer.last_used > self._requests - _PATIENCE and size <= room:
+                kept.append(buffer)
+                room -= size
+        self._buffers = kept
