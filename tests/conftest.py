@@ -2,6 +2,10 @@ import os
 
 import pytest
 
+from fastemb._kernels import launch
+
+launch.CHECK_TYPES = True
+
 
 def pytest_collection_modifyitems(items):
     if os.environ.get("FASTEMB_SLOW") != "1":

@@ -31,6 +31,9 @@ from fastemb._kernels.pointers import (
 
 Call = Callable[[], object]
 
+CHECK_TYPES = False
+"""Launch through Numba's dispatcher, which costs more than a small kernel. The tests do."""
+
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
 _TASKS_PER_THREAD = 8
 
@@ -56,7 +59,7 @@ def _run(_: Any, body: Any, numbers: Any, pointers: Any) -> Any:
     return types.void(body, numbers, pointers), generate
 
 
-def _serial(body: int, tasks: int, threads: int, *arguments: Any) -> None:
+def _serial(body: int, tasks: int, threads: int, arguments: Any) -> None:
     pointers = as_pointers(arguments)
     mode = enter_float_mode(_FLUSH_SUBNORMALS)
     for task in range(tasks):
@@ -67,7 +70,7 @@ def _serial(body: int, tasks: int, threads: int, *arguments: Any) -> None:
     leave_float_mode(mode)
 
 
-def _parallel(body: int, tasks: int, threads: int, *arguments: Any) -> None:
+def _parallel(body: int, tasks: int, threads: int, arguments: Any) -> None:
     # Behind one pointer, the arguments add nothing to the time Numba spends on the loop.
     shared = on_stack(as_pointers(arguments))
     claimed = on_stack(0)
@@ -108,13 +111,13 @@ class Kernel:
     def __call__(self, tasks: int, threads: int, *arguments: Any) -> None:
         parallel = threads > 1 and tasks > 1
         build = self._builds[parallel] or self._build(parallel, arguments)
-        build(tasks, threads, *arguments)
+        build(tasks, threads, arguments)
 
     def bind(self, tasks: int, threads: int, *arguments: Any) -> Call:
         """Compile now and return the launch, for `commit`."""
         parallel = threads > 1 and tasks > 1
         build = self._builds[parallel] or self._build(parallel, arguments)
-        return functools.partial(build, tasks, threads, *arguments)
+        return functools.partial(build, tasks, threads, arguments)
 
     def _build(self, parallel: bool, arguments: tuple[Any, ...]) -> Any:
         if numba.config.DISABLE_JIT:
@@ -125,7 +128,9 @@ class Kernel:
                 self._compiled_body = self._compile_body()
             (compiled,) = self._compiled_body.overloads.values()
             address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-            self._builds[parallel] = functools.partial(self._loop(parallel), address)
+            loop = self._loop(parallel)
+            entry = loop if CHECK_TYPES else loop.get_overload(loop.signatures[0])
+            self._builds[parallel] = functools.partial(entry, address)
         return self._builds[parallel]
 
     def _compile_body(self) -> Any:
@@ -142,7 +147,8 @@ class Kernel:
         name = self._label + template.__name__
         if (name, self._signature) not in _loops:
             signature = (types.int64, types.int64, types.int64, self._signature)
-            options = {"parallel": parallel, "nogil": True, "no_cfunc_wrapper": True, **_OPTIONS}
+            options = {"parallel": parallel, "_nrt": parallel, "nogil": True, **_OPTIONS}
+            options["no_cfunc_wrapper"] = True
             scope = globals() | self._constants
             loop = compile_once(template, scope, name, signature, self._cache, **options)
             _loops[name, self._signature] = loop

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastemb._kernels.hashing import top_bits
 from fastemb._kernels.launch import kernel, share
-from fastemb._kernels.pointers import Pointer, advance, cast, inline
+from fastemb._kernels.pointers import Pointer, advance, cast, inline, prefetch
 
 ENTRY = np.dtype([("key", np.int64), ("row", np.uint32), ("source", np.int32)])
 """One position. Kernels take entries as pairs of int64, and use the functions below."""
@@ -128,6 +128,7 @@ def scatter(
     places = advance(parts.places, task * (2 << parts.bits))
     for i in range(start, stop):
         place = places[parts.of_position[i]] + parts.ranks[i] if parts.bits else i
+        prefetch(entries, 2 * place + 16)  # too many streams for the hardware to follow
         entries[2 * place] = keys[i]
         set_row(entries, place, rows[i])
         set_source(entries, place, bag_numbers[i] if has_bags else i)

@@ -52,7 +52,7 @@ class Grouping:
             places=np.empty(self._tasks * 2 << bits, np.int64),
         )
         self._largest = np.zeros(2, np.int64)  # part, and twin
-        self._scratch = np.empty(0, np.int32)
+        self._scratch, self._scratch_serves = (counts, 0), -1
         self.count = self.absent = 0
 
     @classmethod
@@ -117,10 +117,11 @@ class Grouping:
         self.absent = sum(self.groups.part_absent.tolist())
 
     def _scratch_for(self, largest: int, threads: int) -> tuple[np.ndarray, int]:
-        words = group.scratch_size(largest)
-        if len(self._scratch) < words * threads:
-            self._scratch = self._buffers.empty((words * threads * 9 // 8,), np.int32)
-        return self._scratch, words
+        if largest > self._scratch_serves:
+            words = group.scratch_size(largest + largest // 4)
+            self._scratch = self._buffers.empty((words * threads,), np.int32), words
+            self._scratch_serves = largest + largest // 4
+        return self._scratch
 
     def list(self, threads: int, *, absent_only: bool = False) -> tuple[Int64s, Int64s]:
         """Return the groups' numbers and keys."""

@@ -36,6 +36,7 @@ class Driver:
         self._is_built_in = type(optimizer).__module__ == "fastemb.optim"
         self._settings = _settings(optimizer, format)
         self._kernel_for: dict[int, KernelFor] = {}
+        self._last: tuple[Any, Update] | None = None
 
     def update(self, number: int, learning_rate: Any) -> Update:
         """Prepare step `number`. A rule that cannot run fails here."""
@@ -43,7 +44,11 @@ class Driver:
         rate = optimizer.learning_rate
         if learning_rate is not None:
             rate = check_real("learning_rate", learning_rate, low=0)
-        coefficients = self._coefficients(Step(number, rate))
+        step = Step(number, rate)
+        values = optimizer.coefficients(step)
+        if self._is_built_in and self._last and self._last[0] == (rate, values):
+            return self._last[1]
+        coefficients = self._as_array(values, step)
         if settings.decay and optimizer.multiply_weight_decay_factor_by_learning_rate:
             decay = (optimizer.weight_decay_factor or 0) * rate
             decay = check_real("weight_decay_factor * learning_rate", decay)
@@ -55,10 +60,11 @@ class Driver:
                 self._try_rule(shape, coefficients)
             self._kernel_for[count] = _kernels(self._name, self._rule, shape, self._is_built_in)
         every_row = optimizer._updates_every_row
-        return Update(self._name, self._kernel_for[count], coefficients, settings, every_row)
+        update = Update(self._name, self._kernel_for[count], coefficients, settings, every_row)
+        self._last = (rate, values), update
+        return update
 
-    def _coefficients(self, step: Step) -> Float32s:
-        values = self.optimizer.coefficients(step)
+    def _as_array(self, values: Any, step: Step) -> Float32s:
         try:
             finite = isinstance(values, tuple | list) and all(abs(v) <= MAX_FLOAT32 for v in values)
             if finite and (array := np.array(values, np.float32)).ndim == 1:
