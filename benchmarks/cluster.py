@@ -3,7 +3,7 @@
     python -m benchmarks.cluster
 
 A step is a lookup and then an update. The bare calls go to as many plain actors, which do nothing,
-and carry the same bytes each way: in two rounds as a step does, or all in one. The three take
+and carry the same bytes each way: in two rounds as a step does, or all in one. All take
 turns within one run. Ray runs on this machine alone, cut off from the network.
 """
 
@@ -28,7 +28,18 @@ from ._data import BATCHES, draw_rows, gradients, scramble
 from ._targets import Target, markdown_table
 
 TARGET = Target(at_most=1.5)
-HEADER = ["workload", "shards", "MB", "step", "local", "bare", "ratio", "target", "one call"]
+HEADER = [
+    "workload",
+    "shards",
+    "MB",
+    "step",
+    "local",
+    "bare",
+    "ratio",
+    "target",
+    "one call",
+    "prefetched",
+]
 
 
 class Workload(NamedTuple):
@@ -69,7 +80,9 @@ def filled_collection(workload: Workload, rows: int) -> "fastemb.Collection":
     return fastemb.Collection(tables)
 
 
-def stepper(model: Any, workload: Workload, rows: int) -> Callable[[], None]:
+def stepper(
+    model: Any, workload: Workload, rows: int, prefetch: bool = False
+) -> Callable[[], None]:
     drawn = {
         name: scramble(draw_rows(workload.distribution, rows, workload.keys, int(name)))
         for name in model.tables
@@ -82,7 +95,17 @@ def stepper(model: Any, workload: Workload, rows: int) -> Callable[[], None]:
         model.lookup(batch)
         model.apply_gradients(batch, grads)
 
-    return step
+    if not prefetch:
+        return step
+    pending = ((batch, model.prefetch(batch)) for batch in batches)
+    one_behind = itertools.pairwise(pending)
+
+    def prefetching_step() -> None:
+        (batch, rows), _ = next(one_behind)
+        rows.result()
+        model.apply_gradients(batch, grads)
+
+    return prefetching_step
 
 
 def bytes_of(value: Any) -> int:
@@ -143,13 +166,14 @@ def measure(name: str, arguments: argparse.Namespace, bare: list[Any]) -> Iterat
             step = stepper(remote, workload, rows)
             sizes = traffic(step, count)
             in_one = bare_rounds(bare[:count], sizes.sum(axis=1, keepdims=True))
-            contenders = step, local_step, bare_rounds(bare[:count], sizes), in_one
+            in_two, ahead = bare_rounds(bare[:count], sizes), stepper(remote, workload, rows, True)
+            contenders = step, local_step, in_two, in_one, ahead
             times = [list(map(milliseconds, contenders)) for _ in range(arguments.rounds + 1)][1:]
-        ratio = statistics.median(ours / (own + two) for ours, own, two, _ in times)
-        to_one_call = statistics.median(ours / (own + one) for ours, own, _, one in times)
-        medians = [f"{median:.1f} ms" for median in np.median(times, axis=0)[:3]]
+        ratio = statistics.median(ours / (own + two) for ours, own, two, *_ in times)
+        to_one_call = statistics.median(ours / (own + one) for ours, own, _, one, _ in times)
+        medians = [f"{median:.1f} ms" for median in np.median(times, axis=0)]
         ratios = [f"{ratio:.2f}", TARGET.verdict(ratio), f"{to_one_call:.2f}"]
-        yield [name, str(count), f"{sizes.sum() / 1e6:.2f}", *medians, *ratios]
+        yield [name, str(count), f"{sizes.sum() / 1e6:.2f}", *medians[:3], *ratios, medians[-1]]
 
 
 @contextlib.contextmanager
@@ -183,6 +207,7 @@ def main() -> int:
     print(markdown_table(HEADER, lines))
     print(f"\n{os.cpu_count()} cores. ratio = step / (local + bare), with the target {TARGET}.")
     print("one call = that ratio if the bare bytes travel in one round of calls instead of two.")
+    print("prefetched = the step when the next batch's lookup is started before the update.")
     return 0
 
 

@@ -53,7 +53,8 @@ class Shard:
         self.tables: dict[str, Table] = {}
         self.inbox = Inbox()
 
-    async def call(self, operation: Operation, *arguments: Any) -> Any:
+    async def call(self, request: tuple[Any, ...]) -> Any:
+        operation, *arguments = request
         try:
             result = operation(self, *arguments)
             return await result if inspect.iscoroutine(result) else result

@@ -81,7 +81,8 @@ class Shards:
 
     def send(self, shard: int, operation: Operation, *arguments: Any) -> Any:
         self.require_open()
-        return self._actors[shard].call.remote(operation, *arguments)
+        # As one tuple, since Ray pays for each argument that it serializes.
+        return self._actors[shard].call.remote((operation, *arguments))
 
     def send_all(self, operation: Operation, *arguments: Any) -> list[Any]:
         return [self.send(shard, operation, *arguments) for shard in range(len(self))]
