@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
+
+from fastemb._kernels import loops
+from fastemb._kernels.launch import Kernel
+from fastemb._kernels.loops import run_task
 
 from ._data import BATCHES, DISTRIBUTIONS
 from ._processes import call_in_child
@@ -41,27 +44,23 @@ class SerialShare(Benchmark):
         return 100 * call_in_child(_serial_share, keys, dim, bag, NUMBA_NUM_THREADS="32")
 
 
-@register_jitable
-def _only_last(count: int) -> range:
-    return range(max(count - 1, 0), count)
+def _last_task(
+    relay: int, body: int, arguments: int, tasks: int, threads: int, flush: bool
+) -> None:
+    if tasks:
+        run_task(relay, body, arguments, tasks - 1, 0)
 
 
 class _TaskTimer:
     """Makes every kernel run its tasks one by one, which takes the private launcher."""
 
     def __init__(self) -> None:
-        from fastemb._kernels.launch import Kernel, _serial
-
-        # The serial build loops over range(tasks); renaming `range` makes it run only the last.
-        names = ["_only_last" if name == "range" else name for name in _serial.__code__.co_names]
-        _serial.__code__ = _serial.__code__.replace(co_names=tuple(names))
+        loops.serial = _last_task
         self._tasks: list[float] = []
         self._launches: list[float] = []
         compile_kernel = Kernel._build
 
         def build(kernel: Kernel, parallel: bool, arguments: tuple) -> Callable[..., None]:
-            kernel._constants["_only_last"] = _only_last
-            kernel._label += "_one_task"
             kernel._builds[:] = [self._one_by_one(compile_kernel(kernel, False, arguments))] * 2
             return kernel._builds[parallel]
 

@@ -145,7 +145,7 @@ def as_batch(name: str, ids: Ids) -> Batch:
     if isinstance(ids, Bags):
         return ids._batch
     keys = as_keys(name, ids)
-    return Batch(keys.reshape(-1), keys.shape)
+    return Batch(keys.ravel(), keys.shape)
 
 
 def _as_vector(name: str, values: ArrayLike) -> Int64s:

@@ -94,7 +94,7 @@ def check_shape(name: str, array: NDArray[Any], shape: tuple[int, ...], reason: 
 
 def as_keys(name: str, keys: Any) -> Int64s:
     """Return integers as a C-ordered, aligned int64 array of the same shape."""
-    if type(keys) is np.ndarray and keys.dtype is _INT64 and _is_packed(keys):
+    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.flags.carray:
         return keys
     array = _as_array(name, keys)
     if array.dtype.kind == "O" or isinstance(keys, list | tuple):
@@ -110,7 +110,7 @@ def as_keys(name: str, keys: Any) -> Int64s:
         raise TypeError(f"{name} must be integers, got {array.dtype}.{advice}")
     if array.dtype == np.uint64:
         array = array.view(np.int64)
-    return np.require(array, np.int64, "CAE")
+    return np.require(array, np.int64, ("C", "A", "E"))
 
 
 def _from_python_ints(name: str, keys: Any, array: NDArray[Any]) -> NDArray[Any]:
@@ -131,22 +131,23 @@ def _from_python_ints(name: str, keys: Any, array: NDArray[Any]) -> NDArray[Any]
 
 def as_floats(name: str, values: Any) -> Float32s:
     """Return real numbers as a C-ordered, aligned float32 array of the same shape."""
-    if type(values) is np.ndarray and values.dtype is _FLOAT32 and _is_packed(values):
+    if type(values) is np.ndarray and values.dtype is _FLOAT32 and values.flags.carray:
         return values
     array = _as_array(name, values)
     if not _is_real(array.dtype):
         raise TypeError(f"{name} must be real numbers, got {array.dtype}")
     with np.errstate(over="ignore", invalid="ignore"):  # the finite check names the position
-        return np.require(array, np.float32, "CAE")
+        return np.require(array, np.float32, ("C", "A", "E"))
 
 
 def as_rows(name: str, values: Any, shape: tuple[int, ...], reason: str) -> Float32s:
     """Return `values` as float32 of `shape`. A bare ``[]`` stands for no rows of any width."""
     array = as_floats(name, values)
-    if array.shape == (0,) and 0 in shape:
-        return array.reshape(shape)
-    check_shape(name, array, shape, reason)
-    return array
+    if array.shape == shape:
+        return array
+    if array.shape != (0,) or 0 not in shape:
+        check_shape(name, array, shape, reason)
+    return array.reshape(shape)
 
 
 def require_finite(name: str, values: Float32s, advice: str = "") -> None:
@@ -158,11 +159,6 @@ def require_finite(name: str, values: Float32s, advice: str = "") -> None:
             f"{name}[{', '.join(map(str, position))}] is {values[position]}: "
             f"{name} must be finite in float32.{advice}"
         )
-
-
-def _is_packed(array: NDArray[Any]) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from fastemb._bags import Ids, as_batch
 from fastemb._checks import Float32s, check_real
 from fastemb._gradients import Given, check_gradients, take_step
+from fastemb._kernels.strands import assign_threads, run_strands
 from fastemb._kernels.threads import Team, work_of
 from fastemb._store.turns import Turn, wait_to_read
 from fastemb._table import Table
@@ -68,7 +69,13 @@ class Collection:
         with (turn := Turn()):
             wait_to_read(turn, *[table._store.queue for _, table, _ in reads])
             with Team(sum(work_of(len(ids.keys), table.dim) for _, table, ids in reads)) as threads:
-                return {name: table._read(ids, "init", None, threads) for name, table, ids in reads}
+                assigned = assign_threads([len(ids.keys) for *_, ids in reads], threads)
+                found = {
+                    feature: table._read(ids, "init", None, own)
+                    for (feature, table, ids), own in zip(reads, assigned, strict=True)
+                }
+                run_strands(assigned, threads)
+                return found
 
     def apply_gradients(
         self,

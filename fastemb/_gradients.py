@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastemb._bags import Ids, as_batch
 from fastemb._checks import as_rows, require_finite
 from fastemb._errors import FastembError
-from fastemb._kernels.launch import commit
+from fastemb._kernels.launch import Call, Strand, commit
+from fastemb._kernels.strands import assign_threads, run_strands, side_by_side
 from fastemb._kernels.threads import Team, work_of
 from fastemb._options import Options
 from fastemb._store.batch import Gradients, join
-from fastemb._store.stepping import finish_step, is_finite, plan_step
+from fastemb._store.stepping import Started, finish_step, plan_step, scan_for_non_finite, start_step
 from fastemb._store.store import Store
 from fastemb._store.turns import Turn, wait_to_write
 from fastemb.optim._compile import Driver
@@ -29,45 +31,79 @@ class Given(NamedTuple):
 
     name: str
     gradients: Gradients
+    is_checked: bool = False  # for NaN and infinity
 
-    def require_finite(self, dim: int, threads: int) -> None:
+    def require_finite(self, dim: int) -> None:
         batch, values, _ = self.gradients
-        if not is_finite(values, threads):
-            require_finite(self.name, values.reshape(*batch.shape, dim), " Nothing was changed.")
+        require_finite(self.name, values.reshape(*batch.shape, dim), " Nothing was changed.")
+
+
+Work = Sequence[tuple[Trainable, list[Given]]]
 
 
 def check_gradients(ids: Ids, grads: ArrayLike, dim: int, names: tuple[str, str]) -> Given:
     """Convert both arguments, whose `names` errors use, and check that their shapes agree."""
     batch = as_batch(names[0], ids)
     values = as_rows(names[1], grads, (*batch.shape, dim), "which is what lookup returns")
-    return Given(names[1], Gradients(batch, values.reshape(-1)))
+    return Given(names[1], Gradients(batch, values.ravel()))
 
 
-def take_step(work: Sequence[tuple[Trainable, list[Given]]], learning_rate: Any) -> None:
+def take_step(work: Work, learning_rate: Any) -> None:
     """Step each of the distinct tables once. None changes until nothing more can fail."""
-    lines = 0
+    lines, sizes, queues = 0, [], []
     for table, parts in work:
+        size = 0
         for part in parts:
-            lines += work_of(len(part.gradients.batch.keys), table._options.dim)
+            size += len(part.gradients.batch.keys)
+        sizes.append(size)
+        if table._driver and table._driver.every_row:
+            size += table._store.rows.used
+        lines += work_of(size, table._options.dim)
+        queues.append(table._store.queue)
     with (turn := Turn()):
-        wait_to_write(turn, *[table._store.queue for table, _ in work])
+        wait_to_write(turn, *queues)
         with Team(lines) as threads:
-            updates, calls = [], []
-            for table, parts in work:
-                store, options = table._store, table._options
-                if table._driver is None:
-                    raise FastembError(
-                        "the table has no optimizer, so it takes no gradients; "
-                        "pass optimizer= or set table.optimizer"
-                    )
-                update = table._driver.update(store.step + 1, learning_rate)
-                if options.check_finite:
-                    for part in parts:
-                        part.require_finite(options.dim, threads)
-                calls += plan_step(store, join([part.gradients for part in parts]), update, threads)
-                updates.append((store, update))
-            for store, _ in updates:
-                store.records.announce_change()
-            commit(calls)
-            for store, update in updates:
+            assigned = assign_threads(sizes, threads)
+            steps = _start(work, learning_rate, assigned, threads)
+            commit(_plan(steps, assigned, threads))
+            for store, _, update, _, _ in steps:
                 finish_step(store, update, threads)
+
+
+def _start(work: Work, learning_rate: Any, assigned: list[int], threads: int) -> list[Started]:
+    steps, non_finite = [], np.zeros(1, np.int64)
+    for (table, parts), own in zip(work, assigned, strict=True):
+        if table._driver is None:
+            raise FastembError(
+                "the table has no optimizer, so it takes no gradients; "
+                "pass optimizer= or set table.optimizer"
+            )
+        update = table._driver.update(table._store.step + 1, learning_rate)
+        whole = parts[0].gradients if len(parts) == 1 else join([p.gradients for p in parts])
+        if table._options.check_finite and not parts[0].is_checked:
+            scan_for_non_finite(whole.values, non_finite, own)
+        steps.append(start_step(table._store, whole, update, own))
+    if threads > 1:
+        run_strands(assigned, threads)
+    if non_finite[0]:
+        for table, parts in work:
+            for part in parts if table._options.check_finite else ():
+                part.require_finite(table._options.dim)
+    return steps
+
+
+def _plan(steps: list[Started], assigned: list[int], threads: int) -> list[Call]:
+    calls: list[Call] = []
+    strands = []
+    for step, own in zip(steps, assigned, strict=True):
+        changes, launch = plan_step(step, threads, int(own))
+        calls += changes
+        if type(own) is Strand:
+            strands.append([launch])
+        else:
+            calls.append(launch)
+    if strands:
+        calls.append(side_by_side(strands, threads))
+    for step in steps:
+        step[0].records.announce_change()
+    return calls

@@ -23,6 +23,7 @@ from fastemb._gradients import check_gradients, take_step
 from fastemb._kernels.half import FORMATS
 from fastemb._kernels.index import ABSENT
 from fastemb._kernels.initialize import ZEROS
+from fastemb._kernels.launch import Strand
 from fastemb._kernels.threads import Team, work_of
 from fastemb._options import Options, check_path
 from fastemb._rows import Rows
@@ -160,14 +161,17 @@ class Table:
 
     def _read(self, batch: Batch, missing: str, out: Float32s | None, threads: int) -> Float32s:
         store = self._store
-        keys, rows, _ = store.locate(batch.keys, threads)
+        keys, rows, _ = located = store.locate(batch.keys, threads)
         if missing == "error" and len(rows) and rows.min() == ABSENT:
             raise KeyError(f"ids has the key {keys[rows.argmin()]}, which is not in the table")
         field, start = store.layout.row, ZEROS if missing == "zeros" else store.start
         if out is None:
             out = store.buffers.empty((*batch.shape, field.width), np.float32)
         read_batch(store.records.array, field, start, batch, keys, rows, out, threads)
-        store.require_intact()
+        if type(threads) is Strand:
+            threads.afterwards.append(partial(store.end_lookup, located))
+        else:
+            store.end_lookup(located)
         return out
 
     def apply_gradients(

@@ -106,7 +106,7 @@ def plan_load(store: Store, rows: Rows, threads: int) -> list[Call]:
     upsert.plan_rows(rows.values)
     upsert.plan_slots(rows.slots)
     upsert.plan_usage(step, rows.counts, rows.last_steps, new_only=False)
-    calls = [*upsert.calls, partial(setattr, store, "step", step)]
+    calls: list[Call] = [*upsert.calls, partial(setattr, store, "step", step)]
     if store.waiting is not None:
         waiting = Rows(keys=NOTHING, values=[]) if rows.waiting is None else rows.waiting
         calls += _plan_waiting(store, store.waiting, waiting, upsert.keys, step, threads)

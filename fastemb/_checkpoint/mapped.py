@@ -15,7 +15,7 @@ from fastemb._checks import Float32s, Int64s, as_keys
 from fastemb._errors import FastembError
 from fastemb._kernels.index import ABSENT
 from fastemb._kernels.initialize import ZEROS
-from fastemb._kernels.launch import tasks_for
+from fastemb._kernels.launch import Strand, tasks_for
 from fastemb._kernels.search import SCRATCH, search
 from fastemb._kernels.threads import Team
 from fastemb._rows import Rows
@@ -36,6 +36,7 @@ class _NoTraining:
     """Stands where a table keeps its optimizer's driver, so that a collection's step fails too."""
 
     update = staticmethod(refuse_change)
+    every_row = False
 
     def __init__(self, optimizer: Optimizer | None) -> None:
         self.optimizer = optimizer
@@ -102,6 +103,8 @@ class MappedTable(Table):
     optimizer = Table.optimizer.setter(refuse_change)  # type: ignore[attr-defined]
 
     def _read(self, batch: Batch, missing: str, out: Float32s | None, threads: int) -> Float32s:
+        if type(threads) is Strand:  # the search cannot be put off
+            threads = threads.team
         keys, places = batch.keys, self._runs.find(batch.keys, threads)
         if missing == "error" and (absent := keys[places == ABSENT]).size:
             raise KeyError(f"ids has the key {absent[0]}, which is not in the table")

@@ -22,15 +22,13 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def compile_once(
-    function: Any, scope: dict[str, Any], name: str, signature: Any, cache: bool, **options: Any
-) -> Any:
-    """Compile `function`, with the globals `scope`, for `signature` alone.
+def compile_once(function: Any, name: str, signature: Any, cache: bool, **options: Any) -> Any:
+    """Compile `function` for `signature` alone.
 
     Numba keys its cache on a function's name, but not on options, globals or callees' source. So
     `name` must stand for all that the build depends on, beyond the package's source.
     """
-    named = FunctionType(function.__code__, scope, None, None, function.__closure__)
+    named = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
     named.__name__ = named.__qualname__ = f"{_PREFIX}{_source_digest()}_{name}"
     compiled = numba.njit(**options)(named)
     if cache:

@@ -32,12 +32,12 @@ class Bound(NamedTuple):
 def _is_covered(entry: Pointer, bound: Bound) -> bool:
     score = entry[bound.field]
     within = (score < bound.score) | ((score == bound.score) & (entry[KEY] <= bound.key))
-    return within & (entry[COUNT] != FREE)  # type: ignore[no-any-return]
+    return within & (entry[COUNT] != FREE)
 
 
 @inline
 def _before(score: int, key: int, candidate: Pointer) -> bool:
-    return (score < candidate[0]) | ((score == candidate[0]) & (key < candidate[1]))  # type: ignore[no-any-return]
+    return (score < candidate[0]) | ((score == candidate[0]) & (key < candidate[1]))
 
 
 @inline

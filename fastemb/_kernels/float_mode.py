@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from fastemb._kernels.pointers import call_llvm
 
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IEEE_MODE = 0x1F80
 _FLUSHING_MODE = _IEEE_MODE | 0x8040
 _WORD = ir.IntType(32)
@@ -31,7 +31,7 @@ def enter_float_mode(_: Any, flush_subnormals: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         previous = cgutils.alloca_once_value(builder, _WORD(0))
-        if _IS_X86:
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), previous)
             mode = builder.select(arguments[0], _WORD(_FLUSHING_MODE), _WORD(_IEEE_MODE))
             _set_mode(builder, mode)
@@ -43,7 +43,7 @@ def enter_float_mode(_: Any, flush_subnormals: Any) -> Any:
 @intrinsic
 def leave_float_mode(_: Any, previous: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        if _IS_X86:
+        if IS_X86:
             _set_mode(builder, arguments[0])
 
     return types.void(types.uint32), generate

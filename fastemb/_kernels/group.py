@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from fastemb._kernels.launch import Kernel, kernel, share
 from fastemb._kernels.partition import (
@@ -61,7 +62,7 @@ def find_repeats(
     for i in range(size):
         key = key_at(entries, i)
         # One multiplication will do, since the part is already a random choice of the keys.
-        slot = np.int64((np.uint64(key) * np.uint64(multiplier)) >> shift)
+        slot = int64((np.uint64(key) * np.uint64(multiplier)) >> shift)
         first = min(table[slot], i)
         while key_at(entries, first) != key:
             slot = (slot + 1) & mask

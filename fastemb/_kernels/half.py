@@ -6,10 +6,13 @@ give the same bits everywhere. Finite values past the format's range saturate; N
 
 import numpy as np
 
+from fastemb._kernels.hashing import rounding_noise
 from fastemb._kernels.lanes import (
+    LANES,
     Lanes,
     bits_of,
     count_true,
+    fill,
     from_bits,
     load,
     store,
@@ -74,6 +77,18 @@ def encode_stochastic(values: Lanes, format: int, noise: Lanes) -> Lanes:
     is_subnormal = magnitude < _LEAST_NORMAL_FLOAT16
     fixed_point = truncate(from_bits(where(is_subnormal, magnitude, 0)) * 2.0**44)
     return _finish(where(is_subnormal, (fixed_point + (noise >> 12)) >> 20, normal), values)
+
+
+@inline
+def store_tame_bfloat16(row: Pointer, values: Pointer, width: int, stream: int) -> bool:
+    """Round stochastically with no care for the range. Say whether every value was within it."""
+    excess = bits_of(fill(0))
+    for column in range(0, width, LANES):
+        bits = bits_of(load(values, column, width))
+        excess = excess | ((bits & _MAGNITUDE) + (_MAGNITUDE - _LARGEST_BFLOAT16))
+        rounded = (bits + (rounding_noise(stream, column) >> 16)) >> 16
+        store(cast(row, np.uint16), column, width, rounded)
+    return not count_true(excess > _MAGNITUDE)
 
 
 @inline

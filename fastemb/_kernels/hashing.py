@@ -1,6 +1,7 @@
 """Integer hashes. `mix` and `random_lanes` define first values, so they must never change."""
 
 import numpy as np
+from numba import int64
 
 from fastemb._kernels.lanes import Lanes, lane_numbers
 from fastemb._kernels.pointers import inline
@@ -11,12 +12,12 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @inline
-def mix(value: int) -> np.int64:
+def mix(value: int) -> int:
     """SplitMix64's output for the state `value`."""
     bits = np.uint64(value) + _GOLDEN
     bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
     bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
-    return np.int64(bits ^ (bits >> np.uint64(31)))
+    return int64(bits ^ (bits >> np.uint64(31)))
 
 
 @inline
@@ -25,14 +26,20 @@ def top_bits(key: int, salt: int, bits: int) -> int:
     mixed = np.uint64(key ^ salt) * _FIRST
     mixed = (mixed ^ (mixed >> np.uint64(32))) * _SECOND
     # Two shifts, since one of 64 places is undefined.
-    return np.int64((mixed >> np.uint64(1)) >> np.uint64(63 - bits))  # type: ignore[return-value]
+    return int64((mixed >> np.uint64(1)) >> np.uint64(63 - bits))
 
 
 @inline
-def random_lanes(stream: np.int64, column: int) -> Lanes:
+def random_lanes(stream: int, column: int) -> Lanes:
     """Return 32 random bits for each of the columns from `column` on."""
     bits = (lane_numbers() + column) * 0x9E3779B9 + stream
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     bits = (bits ^ (bits >> 15) ^ (stream >> 32)) * 0x846CA68B
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     return bits ^ (bits >> 15)
+
+
+@inline
+def rounding_noise(stream: int, column: int) -> Lanes:
+    """A cheaper `random_lanes`: high bits that are uniform, and independent for any two columns."""
+    return (lane_numbers() + column) * stream + (stream >> 32)

@@ -31,7 +31,7 @@ BUCKET_WORDS = 16
 _ROWS, _STATUS = 10, 15
 _OCCUPIED = (1 << BUCKET_KEYS) - 1
 _PASSED = 1 << 8
-_AHEAD = 24
+_AHEAD = 48
 _BLOCK = 2048
 
 
@@ -74,7 +74,7 @@ def _probe(index: Index, key: int, home: int) -> int:
         bucket = advance(index.words, word)
         hits = _equal_keys(bucket, key) & bucket[_STATUS] & _OCCUPIED
         if hits:
-            return np.int64(bucket[_ROWS + trailing_zeros(hits)])  # type: ignore[return-value]
+            return types.int64(bucket[_ROWS + trailing_zeros(hits)])
         word = _next(index, word)
         if bucket[_STATUS] < _PASSED or word == home:
             return ABSENT
@@ -112,25 +112,23 @@ def find(
 ) -> None:
     """Copy `keys` to `known_keys` and set `rows`.
 
-    With `reuse` the two outputs hold an earlier result, and blocks of equal keys keep it. Later
+    With `reuse` the two outputs hold an earlier result, which a task with equal keys keeps. Later
     kernels read the copy, so a caller who changes `keys` meanwhile cannot corrupt anything.
     """
     first, last = share(task, tasks, count)
-    for start in range(first, last, _BLOCK):
-        stop = min(start + _BLOCK, last)
-        if reuse:
-            difference = 0
-            for i in range(start, stop):
-                difference |= keys[i] ^ known_keys[i]
-            if not difference:
-                continue
-        for i in range(start, stop):
-            key = keys[i]
-            known_keys[i] = key
-            rows[i] = _home(index, key)
-        for i in range(start, stop):
-            if i + _AHEAD < stop:
-                prefetch(index.words, rows[i + _AHEAD])
+    if reuse:
+        difference = 0
+        for i in range(first, last):
+            difference |= keys[i] ^ known_keys[i]
+        if not difference:
+            return
+    for coming in range(first, last + _AHEAD):
+        if coming < last:
+            known_keys[coming] = key = keys[coming]
+            rows[coming] = home = _home(index, key)
+            prefetch(index.words, home)
+        i = coming - _AHEAD
+        if i >= first:
             rows[i] = _probe(index, known_keys[i], rows[i])
 
 

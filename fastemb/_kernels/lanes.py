@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from fastemb._kernels.pointers import call_llvm
+from fastemb._kernels.float_mode import IS_X86
+from fastemb._kernels.pointers import LINE, call_llvm
 
 LANES = 16
 Lanes: TypeAlias = Any
@@ -197,6 +198,28 @@ def load(_: Any, pointer: Any, column: Any, width: Any) -> Any:
 
     lanes = _FLOATS if pointer.dtype == types.float32 else _BITS
     return lanes(pointer, types.intp, types.intp), generate
+
+
+@intrinsic
+def stream(_: Any, pointer: Any, column: Any, lanes: Any) -> Any:
+    """Write float lanes to one whole cache line, past the caches. `end_streams` must follow."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.gep(arguments[0], [arguments[1]])
+        vector = builder.bitcast(address, arguments[2].type.as_pointer())
+        write = builder.store(arguments[2], vector, align=LINE)
+        write.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+
+    return types.void(pointer, types.intp, lanes), generate
+
+
+@intrinsic
+def end_streams(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        if IS_X86:  # LLVM's own fence does not order these stores
+            call_llvm(builder, "llvm.x86.sse.sfence", ir.VoidType())
+
+    return types.void(), generate
 
 
 @intrinsic

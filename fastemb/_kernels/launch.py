@@ -1,4 +1,4 @@
-"""Turn the body of one task into a serial and a parallel kernel.
+"""Turn the body of one task into a kernel that runs on one thread or many.
 
 A body takes its task's number and then the launch's arguments, in which every array, also inside
 a named tuple, has become a plain pointer: no bounds, no negative indices, no reference counts.
@@ -10,24 +10,15 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numba
-from numba import prange, types
-from numba.core import cgutils
+from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
 
+from fastemb._kernels import loops
 from fastemb._kernels.cache import compile_once
-from fastemb._kernels.float_mode import enter_float_mode, leave_float_mode
-from fastemb._kernels.pointers import (
-    as_pointers,
-    fetch_add,
-    from_stack,
-    inline,
-    on_stack,
-    pointer_type,
-)
+from fastemb._kernels.pointers import inline, pointer_type
 
 Call = Callable[[], object]
 
@@ -36,61 +27,33 @@ CHECK_TYPES = False
 
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
 _TASKS_PER_THREAD = 8
+_TASK_KEYS = 2048  # each task starts with nothing prefetched
 
-# Stand-ins: each build of the two loops below gets its own values.
-_FLUSH_SUBNORMALS = False
-_PER_WORKER = False
-
-_loops: dict[tuple[str, Any], Any] = {}
+_loops: list[Any] = []  # keeps alive the code behind their addresses
 
 
-@intrinsic
-def _run(_: Any, body: Any, numbers: Any, pointers: Any) -> Any:
-    """Call a compiled body by its address, so that the loops need not compile it again."""
-    kinds = (*numbers, *pointers)
+class Strand(int):
+    """Stands for one thread out of a `team`, and puts off the launches made with it.
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, *tuples = arguments
-        values = [value for group in tuples for value in cgutils.unpack_tuple(builder, group)]
-        kind = context.call_conv.get_function_type(types.none, kinds)
-        callee = builder.inttoptr(address, kind.as_pointer())
-        context.call_conv.call_function(builder, callee, types.none, kinds, values)
+    Their results cannot be read before `strands.run_strands`.
+    """
 
-    return types.void(body, numbers, pointers), generate
+    team: int
+    launches: list[Call]
+    afterwards: list[Call]
 
-
-def _serial(body: int, tasks: int, threads: int, arguments: Any) -> None:
-    pointers = as_pointers(arguments)
-    mode = enter_float_mode(_FLUSH_SUBNORMALS)
-    for task in range(tasks):
-        if _PER_WORKER:
-            _run(body, (task, 0), pointers)
-        else:
-            _run(body, (task,), pointers)
-    leave_float_mode(mode)
-
-
-def _parallel(body: int, tasks: int, threads: int, arguments: Any) -> None:
-    # Behind one pointer, the arguments add nothing to the time Numba spends on the loop.
-    shared = on_stack(as_pointers(arguments))
-    claimed = on_stack(0)
-    for worker in prange(threads):
-        mode = enter_float_mode(_FLUSH_SUBNORMALS)
-        task = fetch_add(claimed, 1)
-        while task < tasks:
-            if _PER_WORKER:
-                _run(body, (task, numba.int64(worker)), from_stack(shared))
-            else:
-                _run(body, (task,), from_stack(shared))
-            task = fetch_add(claimed, 1)
-        leave_float_mode(mode)
+    def __new__(cls, team: int) -> Self:
+        strand = super().__new__(cls, 1)
+        strand.team, strand.launches, strand.afterwards = team, [], []
+        return strand
 
 
 class Kernel:
-    """A task body with its two builds, each compiled on first use for those arguments' types.
+    """A task body, compiled on first use for those arguments' types.
 
     With `per_worker` the body also takes its thread's number, to pick a scratch area. Bodies with
-    one `label` share their loops. A body's name must tell it from any other of its module.
+    one `label` share an entry point, and with `own_loop` a parallel loop of that name. A body's
+    name must tell it from any other of its module.
     """
 
     def __init__(
@@ -99,19 +62,22 @@ class Kernel:
         *,
         label: str = "",
         per_worker: bool = False,
+        own_loop: bool = False,
         flush_subnormals: bool = False,
         cache: bool = True,
     ) -> None:
         self._body, self._label, self._cache = body, label or body.__name__, cache
-        self._constants = {"_PER_WORKER": per_worker, "_FLUSH_SUBNORMALS": flush_subnormals}
-        self._compiled_body: Any = None
-        self._signature: Any = None
+        self._per_worker, self._own_loop, self._flush = per_worker, own_loop, flush_subnormals
+        self._compiled: tuple[Any, Any] | None = None  # the body and its entry point
         self._builds: list[Any] = [None, None]
 
     def __call__(self, tasks: int, threads: int, *arguments: Any) -> None:
         parallel = threads > 1 and tasks > 1
         build = self._builds[parallel] or self._build(parallel, arguments)
-        build(tasks, threads, arguments)
+        if type(threads) is Strand:
+            threads.launches.append(functools.partial(build, tasks, 1, arguments))
+        else:
+            build(tasks, threads, arguments)
 
     def bind(self, tasks: int, threads: int, *arguments: Any) -> Call:
         """Compile now and return the launch, for `commit`."""
@@ -123,36 +89,48 @@ class Kernel:
         if numba.config.DISABLE_JIT:
             raise RuntimeError("fastemb's kernels need Numba's compiler: unset NUMBA_DISABLE_JIT")
         with global_compiler_lock:
-            if self._compiled_body is None:
-                self._signature = types.Tuple([_type_of(argument) for argument in arguments])
-                self._compiled_body = self._compile_body()
-            (compiled,) = self._compiled_body.overloads.values()
-            address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-            loop = self._loop(parallel)
-            entry = loop if CHECK_TYPES else loop.get_overload(loop.signatures[0])
-            self._builds[parallel] = functools.partial(entry, address)
-        return self._builds[parallel]
+            if self._compiled is None:
+                self._compiled = self._compile(types.Tuple([*map(_type_of, arguments)]))
+            body, entry = self._compiled
+            own = (self._label, self._cache) if parallel and self._own_loop else ()
+            loop = loop_address(loops.parallel if parallel else loops.serial, *own)
+            call = entry if CHECK_TYPES else entry.get_overload(entry.signatures[0])
+            build = functools.partial(call, loop, _address(body), self._flush)
+            self._builds[parallel] = build
+        return build
 
-    def _compile_body(self) -> Any:
-        numbers = [types.int64] * (1 + self._constants["_PER_WORKER"])
-        signature = types.none(*numbers, *pointer_type(self._signature))
-        bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-        name, body = self._body.__name__, self._body
-        return compile_once(
-            body, body.__globals__, name, signature, self._cache, **bare, **_OPTIONS
-        )
+    def _compile(self, arguments: Any) -> tuple[Any, Any]:
+        numbers = [types.int64] * (1 + self._per_worker)
+        signature = types.none(*numbers, *pointer_type(arguments))
+        body = _compile_bare(self._body, self._body.__name__, signature, self._cache)
+        return body, _entry(self._label, arguments, self._per_worker, self._cache)
 
-    def _loop(self, parallel: bool) -> Any:
-        template = _parallel if parallel else _serial
-        name = self._label + template.__name__
-        if (name, self._signature) not in _loops:
-            signature = (types.int64, types.int64, types.int64, self._signature)
-            options = {"parallel": parallel, "_nrt": parallel, "nogil": True, **_OPTIONS}
-            options["no_cfunc_wrapper"] = True
-            scope = globals() | self._constants
-            loop = compile_once(template, scope, name, signature, self._cache, **options)
-            _loops[name, self._signature] = loop
-        return _loops[name, self._signature]
+
+def _compile_bare(function: Any, name: str, signature: Any, cache: bool, **options: Any) -> Any:
+    """Compile a function that is called only by its address."""
+    bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return compile_once(function, name, signature, cache, **bare | _OPTIONS | options)
+
+
+@functools.cache
+def loop_address(loop: Callable[..., None], label: str = "shared", cache: bool = True) -> int:
+    name, parallel = f"{label}_{loop.__name__}", loop is loops.parallel
+    with global_compiler_lock:
+        build = _compile_bare(loop, name, loops.SIGNATURE, cache, parallel=parallel, _nrt=parallel)
+        _loops.append(build)
+        return _address(build)
+
+
+@functools.cache
+def _entry(label: str, arguments: Any, per_worker: bool, cache: bool) -> Any:
+    signature = (types.int64, types.int64, types.boolean, types.int64, types.int64, arguments)
+    options = {"_nrt": False, "nogil": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return compile_once(loops.make_entry(per_worker), f"{label}_entry", signature, cache, **options)
+
+
+def _address(dispatcher: Any) -> int:
+    (compiled,) = dispatcher.overloads.values()
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
 def _type_of(argument: Any) -> Any:
@@ -174,9 +152,11 @@ def commit(calls: Iterable[Call]) -> None:
     collections.deque(map(operator.call, calls), maxlen=0)
 
 
-def tasks_for(threads: int) -> int:
-    """Return enough tasks for the threads to even out their loads."""
-    return 1 if threads == 1 else threads * _TASKS_PER_THREAD
+def tasks_for(threads: int, keys: int = 2**63) -> int:
+    """Return enough tasks for the threads to even out their loads, and fewer for few `keys`."""
+    if threads == 1 or keys < _TASK_KEYS // 4:
+        return 1
+    return threads * min(_TASKS_PER_THREAD, 1 + keys // (threads * _TASK_KEYS))
 
 
 @inline

@@ -7,6 +7,7 @@ finds most often in it, and many threads can share a twin. None of this affects 
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from fastemb._kernels.hashing import top_bits
 from fastemb._kernels.launch import kernel, share
@@ -36,12 +37,12 @@ def key_at(entries: Pointer, i: int) -> int:
 
 @inline
 def row_at(entries: Pointer, i: int) -> int:
-    return np.int64(cast(entries, np.uint32)[4 * i + 2])
+    return int64(cast(entries, np.uint32)[4 * i + 2])
 
 
 @inline
 def source_at(entries: Pointer, i: int) -> int:
-    return np.int64(cast(entries, np.int32)[4 * i + 3])
+    return int64(cast(entries, np.int32)[4 * i + 3])
 
 
 @inline

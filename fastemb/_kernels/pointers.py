@@ -90,16 +90,6 @@ def floats_on_stack(_: Any, count: Any) -> Any:
 
 
 @intrinsic
-def from_stack(_: Any, pointer: Any) -> Any:
-    """Read back what `on_stack` stored; Numba's own ``pointer[0]`` mishandles booleans."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.unpack_value(builder, pointer.dtype, arguments[0])
-
-    return pointer.dtype(pointer), generate
-
-
-@intrinsic
 def advance(_: Any, pointer: Any, count: Any) -> Any:
     """Return the address `count` elements on."""
 
@@ -107,6 +97,22 @@ def advance(_: Any, pointer: Any, count: Any) -> Any:
         return builder.gep(arguments[0], [arguments[1]])
 
     return pointer(pointer, types.intp), generate
+
+
+@intrinsic
+def address_of(_: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], ir.IntType(64))
+
+    return types.int64(pointer), generate
+
+
+@intrinsic
+def words_at(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), generate
 
 
 @intrinsic
@@ -119,32 +125,51 @@ def cast(_: Any, pointer: Any, dtype: Any) -> Any:
     return kind(pointer, dtype), generate
 
 
+def _prefetch(builder: Any, pointer: Any, offset: Any) -> None:
+    address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [offset])
+    read, keep, data = _WORD(0), _WORD(3), _WORD(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+
+
+def _prefetch_span(builder: Any, pointer: Any, size: Any, may_straddle: Any) -> None:
+    # Emitted in place: as a function it is unrolled before its size is known, and stays a loop.
+    with cgutils.for_range_slice(builder, size.type(0), size, size.type(LINE)) as (offset, _):
+        _prefetch(builder, pointer, offset)
+    with builder.if_then(may_straddle):
+        _prefetch(builder, pointer, builder.sub(size, size.type(1)))
+
+
 @intrinsic
 def prefetch(_: Any, pointer: Any, count: Any) -> Any:
     """Start loading the cache line of ``pointer[count]``. Any address is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), cgutils.voidptr_t)
-        read, keep, data = _WORD(0), _WORD(3), _WORD(1)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+        _prefetch(builder, builder.gep(arguments[0], [arguments[1]]), _WORD(0))
 
     return types.void(pointer, types.intp), generate
 
 
-@inline
-def prefetch_record(base: Pointer, row: int, stride: int, size: int) -> None:
+@intrinsic
+def prefetch_record(_: Any, base: Any, row: Any, stride: Any, size: Any) -> Any:
     """Prefetch the first `size` bytes of a record, with no branch that depends on `row`."""
-    for position in range(0, size, LINE):
-        prefetch(base, row * stride + position)
-    if stride % LINE:
-        prefetch(base, row * stride + size - 1)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        base, row, stride, size = arguments
+        uneven = cgutils.is_not_null(builder, builder.and_(stride, stride.type(LINE - 1)))
+        _prefetch_span(builder, builder.gep(base, [builder.mul(row, stride)]), size, uneven)
+
+    return types.void(base, types.intp, types.intp, types.intp), generate
 
 
-@inline
-def prefetch_floats(values: Pointer, start: int, count: int) -> None:
-    for position in range(0, count, LINE // 4):
-        prefetch(values, start + position)
-    prefetch(values, start + count - 1)  # callers' arrays rarely begin a line
+@intrinsic
+def prefetch_floats(_: Any, values: Any, start: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values, start, count = arguments
+        size = builder.mul(count, count.type(4))
+        # Callers' arrays rarely begin a line.
+        _prefetch_span(builder, builder.gep(values, [start]), size, cgutils.true_bit)
+
+    return types.void(values, types.intp, types.intp), generate
 
 
 @intrinsic

@@ -37,7 +37,7 @@ def size_of(width: int, format: int) -> int:
 @inline
 def rows_ahead(size: int) -> int:
     """Return how many rows of `size` bytes to prefetch ahead, to keep memory busy."""
-    return min(24, 2 + 2048 // size)
+    return min(64, 2 + 4096 // size)
 
 
 @kernel

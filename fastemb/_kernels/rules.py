@@ -94,7 +94,7 @@ def wrap_rule(name: str, rule: Callable[..., None], shape: Shape, *, guarded: bo
     @numba.njit(**options)
     def attempt(row: Pointer, grad: Pointer, slots: Pointer, dim: int, values: Pointer) -> bool:
         try:  # an exception on a worker thread would be lost, with the rest of its rows
-            return checked(row, grad, slots, dim, values)  # type: ignore[no-any-return]
+            return checked(row, grad, slots, dim, values)
         except Exception:
             return False
 

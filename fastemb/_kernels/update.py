@@ -7,8 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fastemb._kernels.group import Groups, groups_of
-from fastemb._kernels.half import FLOAT32, count_saturated, encode_stochastic, load_row
-from fastemb._kernels.hashing import mix, random_lanes
+from fastemb._kernels.half import (
+    BFLOAT16,
+    FLOAT32,
+    count_saturated,
+    encode_stochastic,
+    load_row,
+    store_tame_bfloat16,
+)
+from fastemb._kernels.hashing import mix, rounding_noise
 from fastemb._kernels.lanes import LANES, load, store, where
 from fastemb._kernels.partition import NO_ROW, key_at, row_at
 from fastemb._kernels.pointers import (
@@ -63,11 +70,13 @@ def _widen(record: Pointer, format: int, row: Pointer, dim: int) -> None:
 
 
 @inline
-def _narrow(record: Pointer, format: int, row: Pointer, dim: int, stream: np.int64) -> int:
+def _narrow(record: Pointer, format: int, row: Pointer, dim: int, stream: int) -> int:
+    if format == BFLOAT16 and store_tame_bfloat16(record, row, dim, stream):
+        return 0
     saturated = 0
     for column in range(0, dim, LANES):
         lanes = load(row, column, dim)
-        rounded = encode_stochastic(lanes, format, random_lanes(stream, column))
+        rounded = encode_stochastic(lanes, format, rounding_noise(stream, column))
         store(cast(record, np.uint16), column, dim, rounded)
         saturated += count_saturated(lanes, format)
     return saturated
@@ -82,7 +91,7 @@ def build_update(
     name: str, apply_rule: Callable[..., bool], shape: Shape, cache: bool
 ) -> KernelFor:
     # Moments that decay for long turn subnormal and stick there, which triples a step's time.
-    options = {"per_worker": True, "flush_subnormals": True, "cache": cache}
+    options = {"per_worker": True, "own_loop": True, "flush_subnormals": True, "cache": cache}
     decorate = by_width(name=f"{name}_{shape.label}", every_format=False, **options)
     return decorate(functools.partial(_update_body, apply_rule, shape))
 
@@ -117,7 +126,7 @@ def _update_body(
         first, last_group = groups_of(groups, task, pieces)
         last = groups.part_starts[task + 1] if settings.one_by_one else last_group
         entries, ahead, past_range = groups.entries, rows_ahead(stride), 0
-        for i in range(min(first + ahead, last_group) - 1, first - 1, -1):
+        for i in range(first, min(first + ahead, last_group)):
             prefetch_record(records, row_at(entries, i), stride, stride)
         for i in range(first, last):
             if i + ahead < last:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastemb._store.region import allocate
 
-_SMALLEST = 128 << 10
+_FEWEST_ITEMS = 1 << 14
 _MOST_BYTES = 512 << 20
 _PATIENCE = 128  # requests for which an unused buffer, or a size asked for once, is remembered
 
@@ -38,9 +38,9 @@ class Buffers:
         self._requests = 0
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-        needed = math.prod(shape) * np.dtype(dtype).itemsize
-        if needed < _SMALLEST:
+        if (items := math.prod(shape)) < _FEWEST_ITEMS:
             return np.empty(shape, dtype)
+        needed = items * np.dtype(dtype).itemsize
         step = 1 << (needed.bit_length() - 3)  # four sizes an octave, for batches that vary
         size = -(-needed // step) * step
         self._requests = now = self._requests + 1

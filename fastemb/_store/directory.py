@@ -78,7 +78,7 @@ class Directory:
 
     def find(self, keys: Int64s, threads: int) -> Int64s:
         """Return each key's row number, or ABSENT."""
-        rows, tasks = np.empty(len(keys), np.int64), tasks_for(threads)
+        rows, tasks = np.empty(len(keys), np.int64), tasks_for(threads, len(keys))
         copy = np.empty_like(rows)
         kernels.find(tasks, threads, tasks, self.index, keys, len(keys), copy, rows, False)
         return rows
@@ -131,7 +131,7 @@ class Directory:
 
         Returns the added keys' rows too. Both sets of keys are distinct.
         """
-        tasks, calls = tasks_for(threads), []
+        tasks, calls = tasks_for(threads, len(added) + len(erased)), []
         reused = min(len(added), self._free_count)
         kept, used = self._free_count - reused, self.used + len(added) - reused
         rows = np.arange(self.used - reused, used)
@@ -157,7 +157,7 @@ class Directory:
     def plan_usage(
         self, rows: Int64s, keys: Int64s, counts: Int64s, last_steps: Int64s, threads: int
     ) -> list[Call]:
-        tasks = tasks_for(threads)
+        tasks = tasks_for(threads, len(rows))
         arguments = (self.usage_array, rows, keys, counts, last_steps, len(rows))
         return [] if self.usage is None else [set_usage.bind(tasks, threads, tasks, *arguments)]
 

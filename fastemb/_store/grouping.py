@@ -8,7 +8,7 @@ from fastemb._checks import Float32s, Int64s
 from fastemb._kernels import group, partition, sums
 from fastemb._kernels.bags import number_bags
 from fastemb._kernels.half import FLOAT32
-from fastemb._kernels.launch import tasks_for
+from fastemb._kernels.launch import Strand, tasks_for
 from fastemb._store.batch import MAX_BATCH, NO_FLOATS, Batch, Gradients
 from fastemb._store.buffers import Buffers
 
@@ -22,7 +22,9 @@ _MULTIPLIER = 0x61C8864680B583EB ^ int.from_bytes(os.urandom(5), "little") << 1
 
 
 def _part_bits(count: int, threads: int) -> int:
-    parts = max(-(-count // _PART_SIZE), 1 if threads == 1 else tasks_for(threads))
+    if count <= _PART_SIZE:
+        return 0
+    parts = max(-(-count // _PART_SIZE), tasks_for(threads, count))
     return min((parts - 1).bit_length(), _MAX_PART_BITS)
 
 
@@ -30,10 +32,10 @@ class Grouping:
     """A workspace for one batch at a time: `partition` it, then group it in one of two ways."""
 
     def __init__(self, capacity: int, bits: int, threads: int, buffers: Buffers) -> None:
-        self._capacity, self._threads, self._buffers = capacity, threads, buffers
+        self._capacity, self._threads, self._buffers = capacity, int(threads), buffers
         self._twins = 1 << bits if bits else 0
         self.parts = (1 << bits) + self._twins
-        self._tasks = 1 if threads == 1 else 4 * threads
+        self._tasks = min(tasks_for(threads, capacity), 4 * threads) if bits else 1
         self._totals = np.zeros((2, self.parts), np.int64)
         words = buffers.empty((2 * capacity,), np.int64)
         self.entries = words.view(partition.ENTRY)
@@ -52,8 +54,9 @@ class Grouping:
             places=np.empty(self._tasks * 2 << bits, np.int64),
         )
         self._largest = np.zeros(2, np.int64)  # part, and twin
+        self._sums_used = np.zeros(1, np.int64)
         self._scratch, self._scratch_serves = (counts, 0), -1
-        self.count = self.absent = 0
+        self.count = 0
 
     @classmethod
     def fit(cls, old: "Grouping | None", count: int, threads: int, buffers: Buffers) -> "Grouping":
@@ -64,6 +67,11 @@ class Grouping:
         if old and old._parts.bits == bits and old._threads == threads and count <= old._capacity:
             return old
         return cls(count + count // 8, bits, threads, buffers)
+
+    @property
+    def absent(self) -> int:
+        """The number of groups with no row."""
+        return sum(self.groups.part_absent.tolist())
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -94,14 +102,14 @@ class Grouping:
         """Group, and return the sums of repeated keys' gradients."""
         parts, twin_tasks = self.parts - self._twins, self._tasks if self._twins else 0
         out = self._buffers.empty((sums.sums_needed(self.count, self._twins) * dim,), np.float32)
+        self._sums_used[0] = 0
         sums.group_and_sum(self.count, dim, FLOAT32)(
             *(parts + twin_tasks, threads, parts, twin_tasks, self.groups, _MULTIPLIER),
-            *self._scratch_for(int(self._largest[0]), threads),
-            *(dim, grads, len(grads) <= _CACHED_FLOATS, out, np.zeros(1, np.int64)),
+            *self._scratch_for(self._largest.item(0), threads),
+            *(dim, grads, len(grads) <= _CACHED_FLOATS, out, self._sums_used),
         )
         if self._twins:
             sums.finish_twins(1, 1, parts, self.groups, dim, out)
-        self.absent = sum(self.groups.part_absent.tolist())
         return out
 
     def group_in_order(self, threads: int, *, last_wins: bool) -> None:
@@ -114,9 +122,10 @@ class Grouping:
             self._buffers.empty((2 * spare,), np.int64),
             self._buffers.empty((spare,), np.float32),
         )
-        self.absent = sum(self.groups.part_absent.tolist())
 
     def _scratch_for(self, largest: int, threads: int) -> tuple[np.ndarray, int]:
+        if type(threads) is Strand:  # the parts have not been counted yet
+            largest = self.count
         if largest > self._scratch_serves:
             words = group.scratch_size(largest + largest // 4)
             self._scratch = self._buffers.empty((words * threads,), np.int32), words

@@ -32,35 +32,46 @@ class Update(NamedTuple):
     every_row: bool
 
 
-def is_finite(values: Float32s, threads: int) -> bool:
-    found, tasks = np.zeros(1, np.int64), tasks_for(threads)
+Started = tuple[Store, Gradients, Update, Grouping, Float32s]
+
+
+def scan_for_non_finite(values: Float32s, found: Int64s, threads: int) -> None:
+    """Set ``found[0]`` if there is a NaN or an infinity."""
+    tasks = tasks_for(threads, len(values) // 16)
     find_non_finite(tasks, threads, tasks, values, len(values), found)
-    return not found[0]
 
 
-def plan_step(store: Store, gradients: Gradients, update: Update, threads: int) -> list[Call]:
-    """Do everything that can fail, and return the calls that change the table."""
+def start_step(store: Store, gradients: Gradients, update: Update, threads: int) -> Started:
+    """Group the batch and sum its gradients. `threads` may be a strand."""
     if store.step == MAX_INT64:
         raise FastembError("the step count is at its limit; load rows with a smaller step")
-    directory, dim = store.rows, store.layout.row.width
     grouping = store.partition(gradients.batch, threads)
-    tasks = grouping.parts
     if update.settings.one_by_one:
         grouping.group_in_order(threads, last_wins=False)
         sums = NO_FLOATS
     else:
-        sums = grouping.group_and_sum(gradients.values, dim, threads)
-    if directory.usage is not None:
+        sums = grouping.group_and_sum(gradients.values, store.layout.row.width, threads)
+    return store, gradients, update, grouping, sums
+
+
+def plan_step(started: Started, threads: int, own_threads: int) -> tuple[list[Call], Call]:
+    """Do the rest of what can fail. Return the calls that change the table, and apart from them
+    the launch, on `own_threads`, that updates the batch's rows and comes last.
+    """
+    store, gradients, update, grouping, sums = started
+    directory, dim = store.rows, store.layout.row.width
+    if gradients.occurrences is not None and directory.usage is not None:
         grouping.recount(gradients, threads)
     calls = _plan_new_rows(store, grouping, threads) if grouping.absent else []
     groups, count = grouping.groups, grouping.count
-    calls.append(
-        _bind_update(store, update, groups, count, gradients.values, sums, tasks, 1, threads)
-    )
+    # A single part was too small to share, but its rows are worth sharing.
+    pieces = 1 if grouping.parts > 1 or update.settings.one_by_one else own_threads
+    tasks, grads = grouping.parts * pieces, gradients.values
+    launch = _bind_update(store, update, groups, count, grads, sums, tasks, pieces, own_threads)
     if directory.usage is not None or directory.epoch:
         usage = (directory.usage_array, directory.usage is not None, store.step + 1)
         stamps = (directory.stamps.array, directory.epoch)
-        calls.append(note_step.bind(tasks, threads, 1, groups, *usage, *stamps))
+        calls.append(note_step.bind(tasks, own_threads, pieces, groups, *usage, *stamps))
     if update.every_row:
         idle = _idle_groups(store, _updated_rows(grouping, threads), threads)
         zeros, pieces = np.zeros(dim, np.float32), tasks_for(threads)
@@ -71,7 +82,7 @@ def plan_step(store: Store, gradients: Gradients, update: Update, threads: int) 
     if bound and (bound.field != LAST_STEP or bound.score > store.step):
         calls += directory.plan_offer(_updated_rows(grouping, threads))
     calls.append(partial(setattr, store, "step", store.step + 1))
-    return calls
+    return calls, launch
 
 
 def finish_step(store: Store, update: Update, threads: int) -> None:

@@ -106,22 +106,26 @@ class Store:
                 "checkpoint opened with fastemb.load(path, mmap=True) instead"
             )
 
-    def locate(self, keys: Int64s, threads: int, *, exclusive: bool = False) -> Located:
-        """Find the keys' rows. A step usually follows a lookup of its keys, and takes that work."""
-        located, version, count = self._last_lookup, self.rows.version, len(keys)
-        reuse = exclusive and located is not None and located.version == version
-        if located is None or not reuse or len(located.keys) != count:
+    def locate(self, keys: Int64s, threads: int, earlier: Located | None = None) -> Located:
+        """Find the keys' rows, overwriting an `earlier` result and keeping what still holds."""
+        version, count, reuse = self.rows.version, len(keys), True
+        if earlier is None or earlier.version != version or len(earlier.keys) != count:
             empty, reuse = self.buffers.empty, False
-            located = Located(empty((count,), np.int64), empty((count,), np.int64), version)
-        tasks = tasks_for(threads)
-        find(tasks, threads, tasks, self.rows.index, keys, count, located.keys, located.rows, reuse)
-        self._last_lookup = located if count <= _MOST_REMEMBERED and not exclusive else None
-        return located
+            earlier = Located(empty((count,), np.int64), empty((count,), np.int64), version)
+        tasks = tasks_for(threads, count)
+        find(tasks, threads, tasks, self.rows.index, keys, count, earlier.keys, earlier.rows, reuse)
+        return earlier
+
+    def end_lookup(self, located: Located) -> None:
+        """A step usually follows a lookup of its keys, so leave it that work."""
+        self._last_lookup = located if len(located.keys) <= _MOST_REMEMBERED else None
+        self.require_intact()
 
     def partition(self, batch: Batch, threads: int) -> Grouping:
         """Return the workspace, with the batch's keys found and dealt into parts."""
         grouping = Grouping.fit(self._grouping, len(batch.keys), threads, self.buffers)
-        located = self.locate(batch.keys, threads, exclusive=True)
+        earlier, self._last_lookup = self._last_lookup, None
+        located = self.locate(batch.keys, threads, earlier)
         grouping.partition(batch, located.keys, located.rows, threads)
         self._grouping = grouping if grouping.is_worth_keeping else None
         return grouping
@@ -137,7 +141,7 @@ class Store:
             return NOTHING, []
         self.reserve(len(keys), threads)
         rows, calls = self.rows.plan_change(keys, NOTHING, NOTHING, threads)
-        tasks, layout = tasks_for(threads), self.layout
+        tasks, layout = tasks_for(threads, len(keys)), self.layout
         fresh = (start, layout.fresh_slots, len(layout.fresh_slots))
         arguments = (self.records.array, layout.row, *fresh, keys, rows, len(keys))
         return rows, [records.create.bind(tasks, threads, tasks, *arguments), *calls]

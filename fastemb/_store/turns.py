@@ -47,9 +47,12 @@ def wait_to_write(turn: Any, *queues: Queue) -> None:
 
 
 def _wait(turn: Any, writes: bool, queues: tuple[Queue, ...], *, forking: bool = False) -> None:
-    ahead = []
+    ahead, mine = [], (weakref.ref(turn), writes)
     with _joining:
         for queue in queues:
+            if len(queue.turns) == 1 and queue.turns[0][0]() is None:  # the usual case: all alone
+                queue.turns = [mine]
+                continue
             live, conflicts, nested = [], [], False
             for entry in queue.turns:
                 other = entry[0]()
@@ -66,7 +69,7 @@ def _wait(turn: Any, writes: bool, queues: tuple[Queue, ...], *, forking: bool =
                         )
             if not nested:  # a writer in between is waiting for this very thread
                 ahead += conflicts
-            live.append((weakref.ref(turn), writes))
+            live.append(mine)
             queue.turns = live
     for other in ahead:
         with other:

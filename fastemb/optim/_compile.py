@@ -34,6 +34,7 @@ class Driver:
         self._widths = tuple(slot.width for slot in slots)
         self.layout = Layout(dim, format, [(s.name, s.width or dim, s.fill) for s in slots])
         self._is_built_in = type(optimizer).__module__ == "fastemb.optim"
+        self.every_row = optimizer._updates_every_row
         self._settings = _settings(optimizer, format)
         self._kernel_for: dict[int, KernelFor] = {}
         self._last: tuple[Any, Update] | None = None
@@ -59,8 +60,7 @@ class Driver:
             if not self._is_built_in:
                 self._try_rule(shape, coefficients)
             self._kernel_for[count] = _kernels(self._name, self._rule, shape, self._is_built_in)
-        every_row = optimizer._updates_every_row
-        update = Update(self._name, self._kernel_for[count], coefficients, settings, every_row)
+        update = Update(self._name, self._kernel_for[count], coefficients, settings, self.every_row)
         self._last = (rate, values), update
         return update
 

@@ -30,4 +30,4 @@ def sum_of_squares(values: Vector) -> float:
     for column in range(0, values.size, LANES):
         lanes = load(as_pointers(values), column, values.size)
         total = total + lanes * lanes
-    return add_lanes(total)  # type: ignore[no-any-return]
+    return add_lanes(total)

@@ -98,13 +98,6 @@ def change_table(shard: Shard, payloads: list[tuple[Any, ...]]) -> Any:
     return on_table(shard, *payloads[0])
 
 
-class _Checked(Given):
-    """The client has checked the gradients. Their sums may overflow, as in a local step."""
-
-    def require_finite(self, dim: int, threads: int) -> None:
-        pass
-
-
 def step(shard: Shard, requests: list[StepRequest]) -> None:
     """Take one step from the gradients of one trainer, or of all ranks in order."""
     rates = [request.learning_rate for request in requests]
@@ -130,7 +123,9 @@ def _joined(pieces: list[Piece]) -> Given:
         grads = np.concatenate([piece.grads for piece in pieces])
         if occurrences is not None:
             occurrences = np.concatenate([np.asarray(piece.occurrences) for piece in pieces])
-    return _Checked("grads", Gradients(Batch(keys, keys.shape), grads.reshape(-1), occurrences))
+    gradients = Gradients(Batch(keys, keys.shape), grads.reshape(-1), occurrences)
+    # The client has checked the gradients. Their sums may overflow, as in a local step.
+    return Given("grads", gradients, is_checked=True)
 
 
 async def submit(

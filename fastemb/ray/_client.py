@@ -11,6 +11,7 @@ from fastemb._kernels.threads import Team, work_of
 from fastemb._options import Options
 from fastemb._store.batch import Batch, join
 from fastemb._store.buffers import Buffers
+from fastemb._store.stepping import scan_for_non_finite
 from fastemb.ray import _actor
 from fastemb.ray._actor import Piece, StepRequest, SummedTooSoon
 from fastemb.ray._inbox import Rank
@@ -93,9 +94,11 @@ class Client:
     def _pieces(self, name: str, parts: list[Given]) -> list[Piece]:
         options, gradients = self.options[name], join([part.gradients for part in parts])
         if options.check_finite:
+            non_finite = np.zeros(1, np.int64)
             with Team(work_of(len(gradients.batch.keys), options.dim)) as threads:
-                for part in parts:
-                    part.require_finite(options.dim, threads)
+                scan_for_non_finite(gradients.values, non_finite, threads)
+            for part in parts if non_finite[0] else ():
+                part.require_finite(options.dim)
         counted = options.admission is not None or options.eviction is not None
         if name in self.unsummed:
             return one_by_one(gradients, options.dim, len(self.shards), counted)

@@ -1,10 +1,11 @@
 import copy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fastemb import Bags, Collection, FastembError, GradientBuffer, Table, init, optim
+from fastemb import Bags, Collection, FastembError, GradientBuffer, Table, init, optim, policies
 from tests.core.support import random_grads, state
 
 
@@ -55,6 +56,57 @@ def test_many_tables_match_their_own_steps(count):
         for name, table in apart.items():
             table.apply_gradients(batch[name], table.lookup(batch[name]), learning_rate=0.01)
             assert state(table) == state(tables[name])
+
+
+def unlike_tables():
+    """Each with the size of its batches: most share a thread, and the last takes them all."""
+    one_by_one = optim.SGD(0.1, use_gradient_accumulation=False)
+    bounded = {"admission": policies.MinCount(2), "eviction": policies.LRU(300)}
+    return [
+        (0, Table(3, optimizer=optim.SGD(0.1), seed=0)),
+        (700, Table(3, optimizer=one_by_one, seed=1)),
+        (900, Table(3, optimizer=optim.Adam(0.1, lazy_adam=False), seed=2)),
+        (3000, Table(3, optimizer=optim.SGD(0.1), seed=3, dtype="bfloat16", **bounded)),
+        (9000, Table(3, optimizer=optim.SGD(0.1), seed=4)),
+        (9000, Table(3, optimizer=one_by_one, seed=5, **bounded)),
+        (60_000, Table(3, optimizer=optim.SGD(0.1), seed=6)),
+    ]
+
+
+def test_unlike_tables_side_by_side_match_their_own_steps():
+    rng, (sizes, tables) = np.random.default_rng(0), zip(*unlike_tables(), strict=True)
+    model = Collection({str(number): table for number, table in enumerate(tables)})
+    apart = copy.deepcopy(dict(model.tables))
+    for step in range(4):
+        batch = {name: rng.zipf(1.2, size) for name, size in zip(apart, sizes, strict=True)}
+        if step % 2:
+            for name, keys in batch.items():
+                weights = rng.uniform(1, 2, len(keys))
+                offsets = np.arange(0, len(keys) + 1, 4)
+                batch[name] = Bags(keys, offsets, weights=weights, combiner="mean")
+        rows = model.lookup(batch)
+        grads = {name: random_grads(rng, *found.shape) for name, found in rows.items()}
+        with pytest.raises(ValueError, match=r"grads\['4'\]\[0, 0\] is inf"):
+            model.apply_gradients(batch, grads | {"4": np.full_like(grads["4"], np.inf)})
+        model.apply_gradients(batch, grads)
+        for name, table in apart.items():
+            assert rows[name].tobytes() == table.lookup(batch[name]).tobytes()
+            table.apply_gradients(batch[name], grads[name])
+            assert state(table) == state(model.tables[name])
+
+
+def test_a_lookup_that_was_cut_short_leaves_the_next_step_nothing_stale(monkeypatch):
+    tables = {name: zeros_table() for name in "abcd"}
+    model, keys = Collection(tables), np.arange(20_000)
+    batch, grads = dict.fromkeys(tables, keys), dict.fromkeys(tables, np.ones((len(keys), 1)))
+    for _ in range(4):
+        model.apply_gradients(batch, grads)  # its recycled buffers now hold these keys' rows
+    tables["a"].remove(keys[:15_000])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("fastemb._collection.run_strands", Mock(side_effect=KeyboardInterrupt))
+        model.lookup(batch)
+    model.apply_gradients(batch, grads)
+    assert tables["a"].lookup(keys).ravel().tolist() == [-1] * 15_000 + [-5] * 5000
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,15 @@ def test_rounding_depends_on_the_key_and_step_but_not_on_the_batch(dtype):
     assert (one.lookup(1) != one.lookup(2)).any()
 
 
+def test_columns_and_keys_round_independently(dtype):
+    table, keys = sgd_table(64, dtype, 1), np.arange(4000)
+    half_a_spacing = float(ml_dtypes.finfo(TYPES[dtype]).eps) / 2
+    table.apply_gradients(keys, np.full((4000, 64), -half_a_spacing))
+    went_up = table.lookup(keys) > 1
+    assert np.abs(went_up.mean(axis=0) - 0.5).max() < 0.04
+    assert np.abs(np.corrcoef(went_up.T) - np.eye(64)).max() < 0.1
+
+
 def test_an_update_past_the_range_saturates_and_is_counted(dtype):
     table, largest = sgd_table(3, dtype, 0), float(ml_dtypes.finfo(TYPES[dtype]).max)
     for _ in range(2):

@@ -254,3 +254,15 @@ def test_offsets_past_32_bits():
         rows = table.retrieve(num_shards=32, shard_id=shard_id)
         changed += rows.keys[rows.values.any(axis=1)].tolist()
     assert changed == [count - 1]
+
+
+@pytest.mark.parametrize("misplaced", [0, 1])
+def test_a_result_too_large_for_the_caches_is_right_at_any_alignment(misplaced):
+    table, keys = Table(128), np.random.default_rng(0).integers(0, 100, 50_000)
+    table.assign(np.arange(50), random_grads(np.random.default_rng(1), 50, 128))
+    expected = table.lookup(np.arange(100))[keys]
+    room = np.empty(expected.size + 32, np.float32)
+    start = -room.ctypes.data % 64 // 4 + misplaced
+    out = room[start : start + expected.size].reshape(expected.shape)
+    assert np.array_equal(table.lookup(keys, out=out), expected)
+    assert np.array_equal(table.lookup(keys), expected)
