@@ -81,9 +81,9 @@ class Grouping:
         """Deal out the batch, given a private copy of its `keys` and their `rows`."""
         tasks, parts, groups, count = self._tasks, self._parts, self._unscaled, len(keys)
         if parts.bits:
-            partition.pick_hot_keys(1, 1, parts, keys, count)
+            partition.pick_hot_keys(1, threads, parts, keys, count)
             partition.count_parts(tasks, threads, tasks, parts, keys, count)
-            partition.place_parts(1, 1, tasks, parts, groups.part_starts, self._largest)
+            partition.place_parts(1, threads, tasks, parts, groups.part_starts, self._largest)
         else:
             groups.part_starts[1] = self._largest[0] = count
         bags, scales = (groups.counts, False), (NO_FLOATS, False)
@@ -109,7 +109,7 @@ class Grouping:
             *(dim, grads, len(grads) <= _CACHED_FLOATS, out, self._sums_used),
         )
         if self._twins:
-            sums.finish_twins(1, 1, parts, self.groups, dim, out)
+            sums.finish_twins(1, threads, parts, self.groups, dim, out)
         return out
 
     def group_in_order(self, threads: int, *, last_wins: bool) -> None:
