@@ -16,11 +16,13 @@ from fastemb._checks import (
     check_int,
     check_shape,
 )
+from fastemb._store.buffers import Buffers
 from fastemb.torch._base import TableModule, outside_graphs
 from fastemb.torch._pending import OwnIds, shares
 
 _ONLY = ""  # the feature, and the prefix, of a module's single table
 _STAND_INS = (torch.fx.Proxy, torch._subclasses.FakeTensor)  # tracers pass these for tensors
+_key_buffers = Buffers()
 
 
 def _own_keys(name: str, ids: Any) -> Int64s:
@@ -34,7 +36,10 @@ def _own_keys(name: str, ids: Any) -> Int64s:
         raise FastembError(
             "a table cannot be read under torch.func or vmap; look up first, and pass the rows in"
         )
-    return as_keys(name, ids).copy()
+    keys = as_keys(name, ids)
+    own = _key_buffers.empty(keys.shape, np.int64)
+    own[...] = keys
+    return own
 
 
 def _check_kind(name: str, value: Any, kind: str, attribute: str) -> None:
