@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from fastemb._bags import Ids
 from fastemb._checks import Float32s, Int64s, as_rows
 from fastemb._rows import Rows
+from fastemb._store.turns import Turn, wait_to_write
 from fastemb._table import Table
 from fastemb.init import Constant
 from fastemb.optim import SGD
@@ -40,9 +41,13 @@ class GradientBuffer:
 
     def add(self, ids: Ids, grads: ArrayLike) -> None:
         """Add gradients, given as `Table.apply_gradients` takes them."""
-        if self._shown is not None:  # the caller may have changed them
-            self._negated.assign(self._shown.keys, -self._shown.values)
-        self._negated.apply_gradients(ids, grads)
+        table, shown = self._negated, self._shown
+        if shown is not None:  # the caller may have changed them
+            with (turn := Turn()):
+                wait_to_write(turn, table._store.queue)
+                if shown.step == table.step:  # or they would undo another thread's add
+                    table._write(shown.keys, -shown.values)
+        table.apply_gradients(ids, grads)
         self._shown = None
 
     @property
@@ -65,9 +70,10 @@ class GradientBuffer:
         return len(self._negated)
 
     def _show(self) -> Rows:
-        if self._shown is None:
+        rows = self._shown
+        if rows is None or rows.step != self._negated.step:
             rows = self._negated.retrieve()
             np.subtract(0, rows.values, out=rows.values)
             rows.keys.flags.writeable = False
             self._shown = rows
-        return self._shown
+        return rows

@@ -14,7 +14,14 @@ from fastemb._kernels.strands import assign_threads, run_strands, side_by_side
 from fastemb._kernels.threads import Team, work_of
 from fastemb._options import Options
 from fastemb._store.batch import Gradients, join
-from fastemb._store.stepping import Started, finish_step, plan_step, scan_for_non_finite, start_step
+from fastemb._store.stepping import (
+    Started,
+    evict,
+    plan_step,
+    report_failed_rules,
+    scan_for_non_finite,
+    start_step,
+)
 from fastemb._store.store import Store
 from fastemb._store.turns import Turn, wait_to_write
 from fastemb.optim._compile import Driver
@@ -65,9 +72,7 @@ def take_step(work: Work, learning_rate: Any) -> None:
         with Team(lines) as threads:
             assigned = assign_threads(sizes, threads)
             steps = _start(work, learning_rate, assigned, threads)
-            commit(_plan(steps, assigned, threads))
-            for store, _, update, _, _ in steps:
-                finish_step(store, update, threads)
+            _finish(steps, _plan(steps, assigned, threads), threads)
 
 
 def _start(work: Work, learning_rate: Any, assigned: list[int], threads: int) -> list[Started]:
@@ -107,3 +112,17 @@ def _plan(steps: list[Started], assigned: list[int], threads: int) -> list[Call]
     for step in steps:
         step[0].records.announce_change()
     return calls
+
+
+def _finish(steps: list[Started], calls: list[Call], threads: int) -> None:
+    try:
+        calls.append(calls.clear)  # marks the step as taken, and lets go of the tables' memory
+        commit(calls)
+        for step in steps:
+            evict(step[0], threads)
+    except BaseException:
+        # A Ctrl-C during the update lands here, and the step is not whole until it has evicted.
+        for step in () if calls else steps:
+            evict(step[0], threads)
+        raise
+    report_failed_rules(steps)

@@ -186,18 +186,22 @@ class Table:
 
     def assign(self, keys: ArrayLike, values: ArrayLike, /) -> None:
         """Set rows, creating those that are missing. The last repeat wins; slots are kept."""
-        array, store = as_keys("keys", keys), self._store
+        array = as_keys("keys", keys)
         rows = as_rows("values", values, (*array.shape, self.dim), "a row for each key")
         if self._options.check_finite:
             require_finite("values", rows)
         with (turn := Turn()):
-            wait_to_write(turn, store.queue)
-            with Team(work_of(array.size, self.dim)) as threads:
-                upsert = Upsert(store, array.reshape(-1), threads)
-                upsert.plan_rows(rows)
-                upsert.plan_usage(store.step, None, None, new_only=True)
-                upsert.plan_to_stop_waiting()
-                store.commit(upsert.calls)
+            wait_to_write(turn, self._store.queue)
+            self._write(array.reshape(-1), rows)
+
+    def _write(self, keys: Int64s, rows: Float32s) -> None:
+        store = self._store
+        with Team(work_of(len(keys), self.dim)) as threads:
+            upsert = Upsert(store, keys, threads)
+            upsert.plan_rows(rows)
+            upsert.plan_usage(store.step, None, None, new_only=True)
+            upsert.plan_to_stop_waiting()
+            store.commit(upsert.calls)
 
     def contains(self, keys: ArrayLike, /) -> NDArray[np.bool_]:
         """Say, in the shape of `keys`, which have a row."""

@@ -5,6 +5,7 @@ calls it returns cannot fail. The calls hold views, so nothing may be reserved b
 """
 
 import os
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -168,9 +169,16 @@ class Directory:
         """Plan to tell eviction of changed usage. This comes last, and once, in a plan."""
         return self.victims.plan_offer(self.usage_array, rows, len(self)) if self.victims else []
 
-    def evict(self, threads: int, *, down_to: int = 0, highest_score: int = MAX_INT64) -> int:
+    def evict(
+        self,
+        threads: int,
+        *,
+        down_to: int = 0,
+        highest_score: int = MAX_INT64,
+        plan_count: Callable[[int], list[Call]] = lambda erased: [],
+    ) -> None:
         """Erase the lowest rows until `down_to` remain or the next is above `highest_score`."""
-        victims, before = self.victims, len(self)
+        victims = self.victims
         assert victims is not None
         while len(self) > down_to:
             usage, wanted = self.usage_array[: self.used * USAGE_FIELDS], len(self) - down_to
@@ -180,11 +188,10 @@ class Directory:
             bound, victims.bound = victims.bound, None
             assert bound is not None
             keys, rows = victims.take(usage, wanted, highest_score)
-            commit(self.plan_change(NOTHING, keys, rows, threads)[1])
+            commit(self.plan_change(NOTHING, keys, rows, threads)[1] + plan_count(len(keys)))
             if len(keys) == wanted or bound.score > highest_score:
                 victims.bound = bound
                 break
-        return before - len(self)
 
     def plan_compaction(self, threads: int) -> tuple[Int64s, Int64s, list[Call]]:
         """Plan to number the rows from 0 with no gaps. Returns the rows that move, and where."""

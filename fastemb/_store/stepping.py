@@ -85,21 +85,30 @@ def plan_step(started: Started, threads: int, own_threads: int) -> tuple[list[Ca
     return calls, launch
 
 
-def finish_step(store: Store, update: Update, threads: int) -> None:
-    """Evict, once the step's calls have run."""
+def evict(store: Store, threads: int) -> None:
+    """End a step whose calls have run. If this is interrupted, a second call does the rest."""
     limits = store.limits
     if limits.max_rows:
-        store.evicted += store.rows.evict(threads, down_to=limits.max_rows)
+        store.rows.evict(threads, down_to=limits.max_rows, plan_count=store.plan_count_evicted)
     if limits.max_age:
-        store.evicted += store.rows.evict(threads, highest_score=store.step - limits.max_age)
+        stale = store.step - limits.max_age
+        store.rows.evict(threads, highest_score=stale, plan_count=store.plan_count_evicted)
     if store.waiting is not None:
         store.waiting.evict(threads, down_to=limits.max_waiting)
-    if failed := store.counters[FAILED]:
-        store.counters[FAILED] = 0
-        raise FastembError(
-            f"{update.name}.update_row raised an exception or indexed out of bounds on {failed} "
-            "rows, which it may have left half updated; the other rows took the step"
-        )
+
+
+def report_failed_rules(steps: list[Started]) -> None:
+    """Raise one error for all the rows on which a user's rule failed, and forget them."""
+    failures = []
+    for store, _, update, _, _ in steps:
+        if failed := store.counters[FAILED]:
+            store.counters[FAILED] = 0
+            failures.append(
+                f"{update.name}.update_row raised an exception or indexed out of bounds on "
+                f"{failed} rows, which it may have left half updated"
+            )
+    if failures:
+        raise FastembError("; ".join([*failures, "the other rows took the step"]))
 
 
 def _bind_update(

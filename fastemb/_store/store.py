@@ -89,6 +89,9 @@ class Store:
     def set_totals(self, *, admitted: int, evicted: int, saturated: int) -> None:
         self.admitted, self.evicted, self.counters[SATURATED] = admitted, evicted, saturated
 
+    def plan_count_evicted(self, count: int) -> list[Call]:
+        return [partial(setattr, self, "evicted", self.evicted + count)]
+
     def mark(self) -> int:
         """Return a number that the stamp of every row changed from now on will exceed."""
         with _marking:

@@ -1,5 +1,7 @@
 """Threads, forks, signals and awkward installs."""
 
+import copy
+import itertools
 import os
 import platform
 import signal
@@ -10,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fastemb import Collection, FastembError, Table, init, optim
-from tests.core.support import run_python
+from fastemb import Collection, FastembError, GradientBuffer, Table, init, optim, policies
+from tests.core.support import run_python, state
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 
@@ -188,6 +190,60 @@ def test_an_interrupt_lands_between_steps():
                 assert table.lookup(-1)[0] == table.step == len(table) - 1 == tables["a"].step
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+def is_interrupted(calls, action, *arguments):
+    """Run `action` with a Ctrl-C at the start of the function that follows `calls` others."""
+    seen, previous = itertools.count(), sys.getprofile()
+
+    def profile(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("fastemb")
+        if event == "call" and is_ours and next(seen) == calls:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        action(*arguments)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(previous)
+    return False
+
+
+def test_an_interrupted_step_evicts_in_full_or_changes_nothing():
+    admission = policies.MinCount(2, max_keys=1)
+    lru = counting_table(eviction=policies.LRU(2), admission=admission)
+    start = Collection({"lru": lru, "ttl": counting_table(eviction=policies.TTL(1))})
+
+    def step(model, first):
+        keys = first + np.array([0, 0, 1, 1, 2, 3])
+        model.apply_gradients(*(dict.fromkeys(model.tables, x) for x in (keys, np.ones((6, 3)))))
+
+    def states(model):
+        return [state(table) for table in model.tables.values()]
+
+    step(start, 0)
+    lru.assign([50], np.ones((1, 3)))  # over the limit, which only a step may put right
+    step(end := copy.deepcopy(start), 10)
+    before, after, outcomes = states(start), states(end), set()
+    for calls in itertools.count():
+        if not is_interrupted(calls, step, model := copy.deepcopy(start), 10):
+            break
+        outcomes.add([before, after].index(states(model)))
+    assert outcomes == {0, 1}
+
+
+def test_threads_that_add_to_a_buffer_and_read_it_lose_nothing():
+    buffer = GradientBuffer(1)
+
+    def add(_):
+        buffer.add([1], [[1]])
+        return buffer.grads
+
+    with ThreadPoolExecutor(4) as pool:
+        assert min(grads.item() for grads in pool.map(add, range(1000))) >= 1
+    assert buffer.grads.tolist() == [[1000]]
 
 
 def test_using_a_table_from_inside_its_own_step_is_an_error_and_not_a_hang():

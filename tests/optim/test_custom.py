@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fastemb import Collection, FastembError, Table, optim
+from fastemb import Collection, FastembError, Table, optim, policies
 from tests.optim.helpers import snapshot, zero_table
 
 
@@ -91,6 +91,17 @@ def test_a_rule_that_strays_on_some_rows_is_reported_and_harms_no_other():
     rows = table.retrieve()
     assert rows.slots["visits"].ravel().tolist() == [10] + [11] * 99
     assert (rows.slots["last"][1:] == [0.5, 1]).all() and not rows.values.any()
+
+
+def test_a_rule_that_strays_in_one_table_does_not_cut_the_others_steps_short():
+    options = {"optimizer": recorder(1), "eviction": policies.LRU(1)}
+    tables = {name: Table(5, seed=ord(name), **options) for name in "ab"}
+    batch, grads = {"a": [1], "b": [1, 2]}, {"a": np.full((1, 5), 60), "b": np.full((2, 5), 60)}
+    with pytest.raises(FastembError, match=r"on 1 rows.*on 2 rows"):
+        Collection(tables).apply_gradients(batch, grads)
+    assert tables["b"].keys().tolist() == [2]
+    tables["b"].apply_gradients([3], np.ones((1, 5)))  # is not blamed for the step before
+    assert tables["b"].keys().tolist() == [3]
 
 
 def does_not_compile(row, grad, slots, coefficients):
