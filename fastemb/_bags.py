@@ -41,7 +41,7 @@ class Bags:
     offsets: Int64s
     weights: Float32s | None
     combiner: str
-    _batch: Batch = dataclasses.field(repr=False)
+    _batch: Batch = dataclasses.field(init=False, repr=False)
 
     def __init__(
         self,

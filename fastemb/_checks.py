@@ -1,5 +1,6 @@
 """Check and convert callers' input once, so that each kernel has one signature."""
 
+import itertools
 import math
 import numbers
 import operator
@@ -114,7 +115,7 @@ def as_keys(name: str, keys: Any) -> Int64s:
 
 
 def _from_python_ints(name: str, keys: Any, array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind in "iu" and (array.ndim != 1 or bool not in set(map(type, keys))):
+    if array.dtype.kind in "iu" and not _has_bools(keys):
         return array
     if array.dtype.kind not in "iufO":
         return array
@@ -127,6 +128,18 @@ def _from_python_ints(name: str, keys: Any, array: NDArray[Any]) -> NDArray[Any]
         if not -(2**63) <= int(item) < 2**64:
             raise ValueError(f"{name} must fit in 64 bits, got {item}")
     return np.array([int(item) % 2**64 for item in items], np.uint64).reshape(array.shape)
+
+
+def _has_bools(items: Any) -> bool:
+    """Search nested lists a level at a time, since NumPy would make such a key 0 or 1."""
+    kinds = set(map(type, items))
+    if bool in kinds or np.bool_ in kinds:
+        return True
+    if np.ndarray in kinds and any(type(i) is np.ndarray and i.dtype == np.bool_ for i in items):
+        return True
+    if list not in kinds and tuple not in kinds:
+        return False
+    return _has_bools([*itertools.chain.from_iterable(items)])
 
 
 def as_floats(name: str, values: Any) -> Float32s:

@@ -8,8 +8,10 @@ from typing import Any
 from fastemb._checks import MAX_DIM, check_bool, check_choice, check_int
 from fastemb._kernels.half import FORMATS
 from fastemb._store.store import Limits
-from fastemb.init import TruncatedNormal, _Initializer
+from fastemb.init import Constant, Normal, TruncatedNormal, Uniform
 from fastemb.policies import LFU, LRU, TTL, MinCount
+
+_INITIALIZERS = (Constant, Uniform, Normal, TruncatedNormal)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,13 +36,18 @@ class Options:
             check_finite=check_bool("check_finite", self.check_finite),
             dtype=check_choice("dtype", _dtype_name(self.dtype), FORMATS),
         )
-        for name, kind, expected in (
-            ("initializer", _Initializer, "one of fastemb.init's, such as init.Constant(0)"),
-            ("admission", MinCount | None, "policies.MinCount(n) or None"),
-            ("eviction", LRU | LFU | TTL | None, "policies.LRU, LFU or TTL, or None"),
+        for name, kinds, expected in (
+            ("initializer", _INITIALIZERS, "one of fastemb.init's, such as init.Constant(0)"),
+            ("admission", (MinCount,), "policies.MinCount(n) or None"),
+            ("eviction", (LRU, LFU, TTL), "policies.LRU, LFU or TTL, or None"),
         ):
-            if not isinstance(getattr(self, name), kind):
-                raise TypeError(f"{name} must be {expected}; got {getattr(self, name)!r}")
+            if (given := getattr(self, name)) is not None:
+                kind = next((kind for kind in type(given).__mro__ if kind in kinds), None)
+                if kind is None:
+                    raise TypeError(f"{name} must be {expected}; got {given!r}")
+                # A subclass can only preset fields, and a checkpoint could not name it.
+                fields = dataclasses.fields(kind)
+                vars(self)[name] = kind(**{f.name: getattr(given, f.name) for f in fields})
 
     @property
     def signed_seed(self) -> int:
@@ -63,4 +70,8 @@ def _dtype_name(dtype: Any) -> Any:
 def check_path(path: Any) -> str | None:
     if not isinstance(path, str | bytes | os.PathLike | None):
         raise TypeError(f"path must be a file's path or None, got {path!r}")
-    return None if path is None else os.fsdecode(path)
+    if path is None:
+        return None
+    if not (text := os.fsdecode(path)) or "\0" in text:
+        raise ValueError(f"path must be a file's path or None, got {text!r}")
+    return text

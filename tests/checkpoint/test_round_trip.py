@@ -234,3 +234,18 @@ def test_a_bar_is_drawn_only_on_a_terminal_for_long_work(terminal, patience, mon
         assert "saving [###" in drawn and "loading [###" in drawn and drawn.endswith(" \r")
     else:
         assert not drawn
+
+
+def test_subclasses_of_initializers_and_policies_are_saved_as_their_bases(tmp_path):
+    class Sevens(init.Constant):
+        def __init__(self):
+            super().__init__(7)
+
+    class OneRow(policies.LRU):
+        pass
+
+    table = fastemb.Table(1, optimizer=optim.SGD(1.0), initializer=Sevens(), eviction=OneRow(1))
+    fastemb.save(table, tmp_path)
+    loaded = fastemb.load(tmp_path)
+    loaded.apply_gradients([1, 2], [[1], [2]])
+    assert loaded.lookup([1, 2]).tolist() == [[7], [5]]

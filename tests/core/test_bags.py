@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import numpy as np
@@ -61,3 +62,8 @@ def test_unseen_keys_pool_their_first_values(dim, count):
     table, keys = Table(dim), np.arange(2 * count).reshape(count, 2)
     table.assign(keys[::2, 0], np.ones((len(keys[::2]), dim)))
     assert_array_equal(table.lookup(Bags.from_padded(keys)), table.lookup(keys).sum(axis=1))
+
+
+def test_replacing_a_field_makes_new_bags():
+    bags = dataclasses.replace(Bags([1, 3], [0, 2]), combiner="mean")
+    assert numbered().lookup(bags).tolist() == [[2]]
