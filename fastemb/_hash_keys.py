@@ -47,7 +47,9 @@ def _hash_any(strings: Any, seed: int) -> Int64s:
     if _is_a(strings, "pyarrow", "ChunkedArray"):
         parts = [_hash_arrow(chunk, seed) for chunk in strings.chunks]
         return np.concatenate([np.empty(0, np.int64), *parts])
-    if _is_a(strings, "polars", "Series") and find_spec("pyarrow"):
+    # Arrow would get the addresses of an Object column's values.
+    is_polars = _is_a(strings, "polars", "Series")
+    if is_polars and str(strings.dtype) != "Object" and find_spec("pyarrow"):
         return _hash_any(strings.to_arrow(), seed)
     if _is_a(strings, "pandas", "Series") or _is_a(strings, "pandas", "Index"):
         strings = strings.to_numpy() if _is_a(strings, "pandas", "MultiIndex") else strings.array
@@ -139,6 +141,8 @@ def _hash_arrow(array: Any, seed: int) -> Int64s:
         codes = array.indices.cast(arrow.int64())
         distinct = np.append(_hash_arrow(array.dictionary, seed), _missing_key(seed))
         return distinct[np.where(_nulls(codes), -1, _arrow_ints(codes, np.int64, len(codes)))]
+    if arrow.types.is_floating(array.type):  # fine if all are NaN
+        return _hash_numpy(array.to_numpy(zero_copy_only=False), seed)
     name = str(array.type)
     if name.startswith(("string_view", "binary_view", "fixed_size_binary")):
         return _hash_arrow(array.cast(arrow.large_binary()), seed)

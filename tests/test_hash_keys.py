@@ -157,3 +157,16 @@ def test_a_lone_surrogate_is_refused_by_position(build):
 def test_bad_seeds_are_refused(seed, error):
     with pytest.raises(error, match="seed"):
         hash_keys(["a"], seed=seed)
+
+
+def test_polars_objects_are_hashed_by_value():
+    pl = pytest.importorskip("polars")
+    column = pl.Series(["a", None, b"b"], dtype=pl.Object)
+    assert_array_equal(hash_keys(column), hash_keys(["a", "", "b"]))
+
+
+def test_an_arrow_column_of_nans_is_missing():
+    pa = pytest.importorskip("pyarrow")
+    assert_array_equal(hash_keys(pa.array([np.nan, None])), hash_keys(["", ""]))
+    with pytest.raises(TypeError, match="float64"):
+        hash_keys(pa.array([np.nan, 1.5]))
