@@ -224,3 +224,17 @@ def test_keys_that_wait_for_admission_take_no_room():
     with pytest.raises(FastembError, match="would add 1,"):
         train((table, [7, 2]))
     assert table.table.keys().tolist() == [1]
+
+
+def test_a_known_name_with_other_sizes_is_logged(caplog):
+    table = zeros()
+    with caplog.at_level(logging.WARNING, "fastemb.compat.mxrec"):
+        assert zeros() is table
+        assert caplog.text == ""
+        assert zeros(size=7) is table
+    assert "dimension 1 and 7 rows were asked for" in caplog.text
+
+
+def test_gradients_without_their_embeddings_are_refused():
+    with pytest.raises(ValueError, match=r"must be \(gradient, embedding\)"):
+        mxrec.AdamWOptimizer().apply_gradients([np.ones((3, 1))])

@@ -139,3 +139,10 @@ def spec(**changes):
 def test_a_bad_configuration_is_refused(make, error, named):
     with pytest.raises(error, match=named):
         make()
+
+
+def test_a_setting_reads_as_the_optimizer_uses_it():
+    rate = np.array(0.5)
+    parameters = tpu.AdagradParameters(rate)
+    rate[()] = 0.25
+    assert parameters.learning_rate == parameters.to_optimizer().learning_rate == 0.5

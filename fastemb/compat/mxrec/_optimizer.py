@@ -68,7 +68,9 @@ class AdamWOptimizer:
         optimizer = self._current()
         batch, grads, features = {}, {}, {}
         lookups: dict[EmbeddingTable, list[np.ndarray]] = {}
-        for position, (grad, embedding) in enumerate(grads_and_vars):
+        for position, pair in enumerate(grads_and_vars):
+            is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+            grad, embedding = pair if is_pair else (None, None)
             if (origin := origin_of(embedding)) is None:
                 raise ValueError(
                     f"grads_and_vars[{position}] must be (gradient, embedding), where embedding "

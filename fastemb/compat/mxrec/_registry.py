@@ -92,6 +92,11 @@ def get_embedding_table(
         max_cold_secs=max_cold_secs,
     )
     known = _tables.setdefault(name, table)
+    sizes = table.dimension, table.device_vocabulary_size
+    if sizes != (known.dimension, known.device_vocabulary_size):
+        logger.warning(
+            "reusing %r, although dimension %d and %d rows were asked for", known, *sizes
+        )
     logger.info("%s %r", "created" if known is table else "reusing", known)
     return known
 

@@ -35,6 +35,8 @@ class OptimizationParameters:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
+        if getattr(value, "shape", None) == () and hasattr(value, "item"):
+            value = value.item()  # an array could change later, unseen by the optimizer
         if "_optimizer" in self.__dict__:  # absent while __init__ is still filling the fields
             self.__dict__["_optimizer"] = self._translate({name: value})
         self.__dict__[name] = value
