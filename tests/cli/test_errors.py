@@ -23,7 +23,7 @@ BAD_FILES = {
     "empty label": (TOP + ",a,5\n" + TAIL, "line 4: the label (column 'click') is empty"),
     "bad first label": ("maybe,a,5\n" + TAIL, "line 1: the label (column 0) is 'maybe'"),
     "totals": (TOP + TAIL + "Total,,66\n", "line 14: the label (column 'click') is 'Total'"),
-    "repeated header": (TOP + TOP + TAIL, "line 4: the label (column 'click') is 'click'"),
+    "repeated header": (TOP + TOP + TAIL, "line 4: repeats the header"),
     "text as a number": (TOP + "1,a,5 kg\n" + TAIL, "line 4: '5 kg' in column 'price' is not a"),
     "endless number": (TOP + "1,a," + "1" * 200_000 + "x\n", "line 4: '1111"),
     "infinity": (TOP + "1,a,1e999\n" + TAIL, "line 4: '1e999' in column 'price' is not a finite"),

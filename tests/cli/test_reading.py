@@ -75,6 +75,8 @@ SAME = {
     "trailing delimiter": [[*row, ""] for row in TABLE],
     "trailing delimiter, no header": [[*row, ""] for row in ROWS],
     "numbered header": [list("01234"), *ROWS],
+    "savetxt header": "# " + CLEAN,
+    "titles with values": "Report:,Clicks,,,\nYear:,2024,,,\nRows:,300,,,\n\n" + CLEAN,
     "labels -1/1": with_labels("-1", "+1"),
     "labels 1.0": with_labels("0.0", "1.000"),
     "labels true/false": with_labels("False", "TRUE"),
@@ -216,3 +218,51 @@ def test_zstandard(write, clean):
     import pyarrow as pa
 
     assert read(write(pa.compress(CLEAN.encode(), "zstd", asbytes=True))) == read(clean)
+
+
+@pytest.mark.parametrize("cell", ["NA", "\\N", "null", "unknown"])
+def test_words_in_a_first_row_make_no_header(cell, write):
+    rows = [[1, cell, cell, cell], *([n % 2, n, n + 7, n + 9] for n in range(2, 30))]
+    assert len(read(write(rows), numeric=None)) == len(rows)
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_short_numbered_header_is_no_row(index, write):
+    rows = [row[:4] for row in ROWS]
+    table = [list("0123"), *rows]
+    if index:
+        table = [[n - 1 if n else "", *row] for n, row in enumerate(table)]
+    found = read(write(table), label=str(int(index)), numeric=None)
+    assert found == read(write(rows, "bare.csv"), numeric=None)
+
+
+def test_a_saved_index_may_start_again(write, clean):
+    indexed = write([["", *HEADER], *([n % 30, *row] for n, row in enumerate(ROWS))])
+    assert read(indexed, label="click", numeric="price") == read(clean)
+
+
+@pytest.mark.parametrize("unit", ["ms", "us", "ns"])
+def test_parquet_times_read_alike_in_any_unit(unit, write):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    times = pa.array([0, 3600], pa.timestamp("s")).cast(pa.timestamp(unit))
+    pyarrow.parquet.write_table(pa.table({"click": [1, 0], "at": times}), "log.parquet")
+    written = write("click,at\n1,1970-01-01 00:00:00\n0,1970-01-01 01:00:00\n")
+    assert read("log.parquet", numeric=None) == read(written, numeric=None)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("mobile,site,bought\n1,a,0\n0,b,1\n", "took 'mobile' as the label"),
+        ("0,1,2\n1,5,6\n0,7,8\n", "took the row 0,1,2 as data"),
+    ],
+)
+def test_doubtful_guesses_are_noted(content, note, cli, write):
+    cli.train(write(content), "--holdout", 0)
+    assert note in cli.err
+
+
+def test_json_is_refused_by_name(cli, write):
+    assert "is JSON" in cli.error("train", write('{"click": 1, "site": "a"}\n' * 3))

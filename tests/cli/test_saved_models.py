@@ -136,3 +136,42 @@ def test_the_generated_log_can_be_resumed_and_its_keys_fit_a_file(cli, write):
     assert cli.train("--resume", "model")["epochs"] == 2
     known, unknown = cli.output("predict", "model", write("0,0,0,0,0,0\n,,,,,x\n")).split()
     assert known != unknown
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_predict_refuses_a_second_header(mark, cli, write, trained):
+    part = mark + "user_id,price,site,note\n5,3,news,\n"
+    assert "line 3: repeats the header" in cli.error("predict", "model", write(part * 2))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["u7", "3", "news", "x"]],
+        [["u7", "NA", "blog", "\\N"], *([f"u{n}", n, "news", n] for n in range(9))],
+    ],
+)
+def test_predict_takes_no_row_for_a_header(rows, cli, write, trained):
+    expected = cli.output("predict", "model", write([HEADER[1:], *rows]))
+    assert len(expected.split()) == len(rows)
+    assert cli.output("predict", "model", write(rows)) == expected
+
+
+def test_predict_knows_a_numbered_header_without_its_label(cli, write):
+    cli.train(write([list("01234"), *ROWS]), *FLAGS, "--save", "model")
+    expected = cli.output("predict", "model", "log.csv")
+    unlabelled = write([list("1234"), *(row[1:] for row in ROWS)])
+    assert cli.output("predict", "model", unlabelled) == expected
+
+
+def test_predict_notes_values_that_the_model_never_met(cli, write, clean, trained):
+    cli.output("predict", "model", clean)
+    assert cli.err == ""
+    cli.output("predict", "model", write([HEADER, *changed(3, lambda site: f"www.{site}")]))
+    assert "knows no value of column 'site';" in cli.err
+
+
+def test_predict_notes_a_header_that_it_cannot_tell(cli, write):
+    cli.train(write("1,a,x\n0,b,y\n"), "--holdout", 0, "--save", "model")
+    assert len(cli.output("predict", "model", write("user,site\na,x\nb,y\n")).split()) == 3
+    assert "no value in the first row; if it is a header, pass --header" in cli.err

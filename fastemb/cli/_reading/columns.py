@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from fastemb.cli._errors import CommandError, shown
 from fastemb.cli._reading.source import Source
@@ -107,8 +108,11 @@ def locate(schema: Schema, source: Source, *, needs_label: bool) -> Positions:
 def _locate_by_name(
     schema: Schema, wanted: list[str], source: Source, names: list[str], needs_label: bool
 ) -> Positions:
-    if list(map(fold, names[: schema.width])) == list(map(fold, wanted)):
+    found, expected = list(map(fold, names)), list(map(fold, wanted))
+    if found[: schema.width] == expected:
         label, features = schema.label, schema.features
+    elif not needs_label and found == expected[: schema.label] + expected[schema.label + 1 :]:
+        label, features = -1, [c - (c > schema.label) for c in schema.features]
     else:
         finder = _Finder(source.path, names, source.width)
         label = finder.named(wanted[schema.label]) if needs_label else -1
@@ -146,10 +150,14 @@ def _guess_label(source: Source, finder: "_Finder") -> int:
 
 
 def _starts_with_row_numbers(source: Source) -> bool:
-    """Spot the index that pandas and R write: a first column of distinct numbers with no name."""
+    """Spot the index that pandas and R write: a first column of row numbers with no name."""
     cells = [row[0] for row in source.sample]
     unnamed = bool(source.names) and (source.names or [])[0] in ("", "Unnamed: 0")
-    return unnamed and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+    if not unnamed or not all(cell.isdecimal() and len(cell) < 20 for cell in cells):
+        return False
+    # After pandas.concat the numbers start again.
+    in_order = sum(int(after) == int(cell) + 1 for cell, after in pairwise(cells))
+    return len(set(cells)) == len(cells) or 2 * in_order > len(cells)
 
 
 class _Finder:

@@ -69,6 +69,8 @@ class DelimitedFile(Source):
             raise self.error(line, cause + self._title_advice(line))
 
     def _title_advice(self, line: int) -> str:
+        if self.width == 1:
+            return "; pass --skip-lines if the lines above are titles, or else --delimiter"
         is_first = line == self._data_line and not self.names
         return "; if this line is a title, pass --skip-lines" if is_first else ""
 

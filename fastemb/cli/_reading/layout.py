@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import filterfalse, islice
 
-from fastemb.cli._errors import line_error
+from fastemb.cli._errors import CommandError, line_error
 from fastemb.cli._reading.cells import split
-from fastemb.cli._reading.values import fold, is_number, parse_label
+from fastemb.cli._reading.values import fold, is_missing, is_number, parse_label
 
 MAX_COLUMNS = 10_000
 DELIMITERS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|", "space": " "}
@@ -14,6 +15,7 @@ DELIMITERS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|", "space":
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 20_000
 _VOTERS = 50  # columns at each end of a row that decide whether it is a header
+_JSON = re.compile(rb'\[?\{ ?"[^"\n]*" ?:[^\t\n]*[}\]]\n')
 Row = list[str]
 
 
@@ -65,6 +67,8 @@ class _Sample:
 
 def guess_layout(path: str, start: bytes, line: int, stated: Format, hints: Hints) -> Layout:
     """Find the layout of text that begins on ``line``."""
+    if not stated.delimiter and _JSON.match(start):
+        raise CommandError(f"{path} is JSON; save it as CSV, TSV or Parquet")
     delimiters = stated.delimiter or ",\t;|"
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', start, re.IGNORECASE):  # for Excel
         start, line = start[hint.end() :], line + 1
@@ -75,7 +79,10 @@ def guess_layout(path: str, start: bytes, line: int, stated: Format, hints: Hint
         return Layout(sample.delimiter, 0, None, line, 0, [])
 
     may_skip = stated.skip_lines is None
-    header = None if stated.header is False else _find_header(sample, hints.names, may_skip)
+    header = None
+    if stated.header is not False:
+        header = _find_label_name(sample, hints.names) if may_skip else None
+        header = _find_header(sample, hints, may_skip) if header is None else header
     first = header
     if first is None:
         first = _count_titles(sample) if may_skip else 0
@@ -132,24 +139,61 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or parse_label(cell) is not None
 
 
-def _find_header(sample: _Sample, names: set[str], may_skip: bool) -> int | None:
+def _find_label_name(sample: _Sample, names: set[str]) -> int | None:
+    """Return a row with an expected name right above the first labels, whatever the titles are."""
+    for index, row in enumerate(sample.rows[:-1]):
+        if len(row) != sample.width:
+            continue
+        for position in (p for p, cell in enumerate(row[:_VOTERS]) if fold(cell) in names):
+            is_label = [
+                parse_label(other[position]) is not None
+                for other in sample.rows[: index + 11]
+                if len(other) == sample.width
+            ]
+            below = len(sample.full_rows(index + 1)[:10])
+            if below and all(is_label[-below:]) and not any(is_label[:-below]):
+                return index
+    return None
+
+
+def _numbers_columns(row: Row, below: list[Row], hints: Hints) -> bool:
+    """Spot what pandas writes for columns without names: 0, 1, 2 and so on."""
+    cells = row if row[0] else row[1:]  # an empty cell names the index
+    numbers = [str(number) for number in range(len(cells) + 1)]
+    # Rows to predict may have lost the label's column.
+    gaps = numbers if hints.width == len(row) + 1 else numbers[-1:]
+    gap = next((number for number in numbers if number not in cells), None)
+    if len(cells) < 2 or gap not in gaps or cells != [n for n in numbers if n != gap]:
+        return False
+    if len(row) >= 5 or (not row[0] and below and all(other[0] for other in below)):
+        return True
+    # So few small numbers could be data, but not above a column of words.
+    columns = ([c for c in column if not is_missing(c)] for column in zip(*below, strict=True))
+    return any(len(column) > 1 and not any(map(_is_value, column)) for column in columns)
+
+
+def _find_header(sample: _Sample, hints: Hints, may_skip: bool) -> int | None:
     """Return the row that names the columns: the last such row above the data."""
     header = None
     for index, row in enumerate(sample.rows if may_skip else sample.rows[:1]):
         if _is_title(row, sample.width):
             continue
-        if len(row) >= 5 and row == [str(number) for number in range(len(row))]:
-            return index  # what pandas writes for columns without names
         below = sample.full_rows(index + 1)
+        if _numbers_columns(row, below, hints):
+            return index
         for_header, for_data = _votes(row, below)
-        named = [position for position, cell in enumerate(row) if fold(cell) in names]
+        named = [position for position, cell in enumerate(row) if fold(cell) in hints.names]
         columns = list(zip(*below[:10], strict=True))
         names_labels = any(_mostly_labels(columns[p]) for p in named if p < len(columns))
         fits = abs(len(row) - sample.width) <= 1  # off by one: a header, to be reported as ragged
         if named and fits and (names_labels or for_header + len(named) > for_data):
             return index
         if len(row) == sample.width:
-            if for_header <= for_data:
+            pairs = zip(row, columns, strict=False)
+            has_label = any(parse_label(c) is not None and _mostly_labels(o) for c, o in pairs)
+            # A lone row is data if the columns are known already.
+            is_lone = not below and hints.width is not None
+            if for_header <= for_data or has_label or is_lone:
                 break
             header = index
     return header
@@ -159,12 +203,12 @@ def _votes(row: Row, below: list[Row]) -> tuple[int, int]:
     """Count the cells that look like names, and those that look like data."""
     for_header = for_data = 0
     for position, cell in enumerate(row):
-        if not cell or _VOTERS <= position < len(row) - _VOTERS:
+        if is_missing(cell) or _VOTERS <= position < len(row) - _VOTERS:
             continue
         column = [other[position] for other in below if position < len(other)]
         if _is_value(cell) or column.count(cell) > 1:
             for_data += 1
-        elif filled := [other for other in column if other][-10:]:
+        elif filled := list(islice(filterfalse(is_missing, reversed(column)), 10)):
             for_header += 2 * sum(map(_is_value, filled)) > len(filled)
         else:
             for_header += not below

@@ -13,11 +13,20 @@ import fastemb
 from fastemb.cli._errors import CommandError, require, shown
 from fastemb.cli._reading import keys, values
 from fastemb.cli._reading.cells import Cells
-from fastemb.cli._reading.columns import Choice, Positions, Schema, choose_schema, locate
+from fastemb.cli._reading.columns import (
+    LABEL_NAMES,
+    Choice,
+    Positions,
+    Schema,
+    choose_schema,
+    locate,
+)
 from fastemb.cli._reading.delimited import DelimitedFile
 from fastemb.cli._reading.layout import Format, Hints
 from fastemb.cli._reading.source import Source
 from fastemb.cli._reading.text import read_chunks
+
+_SECOND_HEADER = "repeats the header; remove it, or pass the files without joining them"
 
 
 @dataclass(frozen=True)
@@ -61,13 +70,30 @@ class FileLog:
         self.name = paths[0] if len(paths) == 1 else f"{len(paths)} files"
         self._decimal = stated.decimal
         self._positions = [locate(self.schema, s, needs_label=labelled) for s in self.sources]
-        self.notes = []
+        self.notes = list(self._guesses(columns, stated))
+
+    def _guesses(self, columns: Choice | Schema, stated: Format) -> Iterator[str]:
+        if isinstance(columns, Choice) and not columns.label and self.schema.names:
+            name = self.schema.names[self.schema.label]
+            if values.fold(name) not in map(values.fold, LABEL_NAMES):
+                yield f"took {shown(name)} as the label; name another with --label"
         for source, positions in zip(self.sources, self._positions, strict=True):
             if source.title_lines:
-                self.notes.append(f"{source.path}: skipped {source.title_lines} title line(s)")
+                yield f"{source.path}: skipped {source.title_lines} title line(s)"
+            if source.delimiter and stated.header is None and (doubt := self._header_doubt(source)):
+                yield f"{source.path}: {doubt}"
             if positions.unknown:
                 unknown = ", ".join(map(shown, positions.unknown[:10]))
-                self.notes.append(f"{source.path}: ignored columns new to the model: {unknown}")
+                yield f"{source.path}: ignored columns new to the model: {unknown}"
+
+    def _header_doubt(self, source: Source) -> str | None:
+        if source.names and not self.schema.names:
+            start = shown(source.names[0])
+            return f"took the row that starts {start} as a header; if it is data, pass --no-header"
+        numbers = list(map(str, range(source.width)))
+        if not source.names and len(numbers) > 2 and source.sample[:1] == [numbers]:
+            return f"took the row {','.join(numbers)} as data; if it is a header, pass --header"
+        return None
 
     def _resolve(self, choice: Choice) -> Schema:
         """Return the schema that ``choice`` makes of the first file."""
@@ -81,8 +107,16 @@ class FileLog:
         return sum(source.count_rows() for source in self.sources)
 
     def blocks(self) -> Iterator[Block]:
+        for _, blocks in self._by_source():
+            yield from blocks
+
+    def first_blocks(self) -> Iterator[tuple[Source, Block]]:
+        return ((source, next(blocks)) for source, blocks in self._by_source())
+
+    def _by_source(self) -> Iterator[tuple[Source, Iterator[Block]]]:
         for source, positions in zip(self.sources, self._positions, strict=True):
-            yield from map(_Encoder(source, self.schema, positions, self._decimal), source.blocks())
+            encode = _Encoder(source, self.schema, positions, self._decimal)
+            yield source, map(encode, source.blocks())
 
 
 def _hints(names: list[str], width: int | None) -> Hints:
@@ -110,7 +144,8 @@ class _Encoder:
         self, source: Source, schema: Schema, positions: Positions, decimal: str | None
     ) -> None:
         self._source, self._schema = source, schema
-        self._label = positions.label
+        self._label = label = positions.label
+        self._label_name = source.names[label] if source.names and label is not None else None
         self._columns = np.array(positions.features)
         self._is_numeric = np.isin(schema.features, schema.numeric)
         numeric = self._columns[self._is_numeric]
@@ -122,6 +157,8 @@ class _Encoder:
 
     def __call__(self, cells: Cells) -> Block:
         hashes = _hash_cells(cells).reshape(len(cells), -1)
+        if self._label is None and self._source.names:
+            self._refuse_second_header(cells, hashes, self._source.names)
         labels = np.zeros(len(cells), bool)
         if self._label is not None:
             labels = self._read_labels(cells, hashes, self._label)
@@ -134,6 +171,20 @@ class _Encoder:
             self._read_unusual_numbers(cells, hashes, codes)
         codes += self._salts
         return Block(codes, labels)
+
+    def _refuse_second_header(
+        self, cells: Cells, hashes: NDArray[np.int64], names: list[str]
+    ) -> None:
+        """Joined files keep their headers, which would otherwise be scored as rows."""
+        if len(names) < 2:
+            return
+        # The first cell may carry a byte-order mark.
+        rest = fastemb.hash_keys(names[1:])
+        first = {names[0], "\ufeff" + names[0], f'\ufeff"{names[0]}"'}
+        alike = np.flatnonzero(hashes[:, 1] == rest[0])
+        for row in alike[(hashes[alike, 1:] == rest).all(axis=1)]:
+            if cells.cell(row * len(names)) in first:
+                raise self._source.error(int(cells.lines[row]), _SECOND_HEADER)
 
     def _read_labels(self, cells: Cells, hashes: NDArray[np.int64], column: int) -> NDArray:
         spellings = hashes[:, column].copy()
@@ -151,6 +202,8 @@ class _Encoder:
         label = values.parse_label(text)
         where = f"the label ({self._schema.describe(self._schema.label)})"
         if label is None:
+            if text and text.removeprefix("\ufeff") == self._label_name:
+                raise self._source.error(line, _SECOND_HEADER)
             found = shown(text) if text else "empty"
             may_be_header = not self._source.names and any(
                 text in r for r in self._source.sample[:1]

@@ -106,6 +106,9 @@ def _as_text(column: Any) -> Any:
         digits = pc.cast(pc.cast(exact, pa.int64(), safe=False), pa.string())
         text = pc.if_else(whole, digits, pc.cast(column, pa.string()))
         return pc.if_else(pc.is_nan(exact), pa.scalar(None, pa.string()), text)
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        # Arrow pads the seconds to the column's unit, which differs between writers.
+        return pc.replace_substring_regex(pc.cast(column, pa.string()), r"\.0+\b", "")
     if "binary" in str(kind):
         return pc.cast(column, pa.binary()).view(pa.string())
     return column if pa.types.is_integer(kind) else pc.cast(column, pa.string())

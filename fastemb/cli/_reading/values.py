@@ -16,11 +16,16 @@ _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{mark}\d{{3}})+(?:{point}\d*)?"
 
 def fold(name: str) -> str:
     """Reduce a column's name so that ``Site ID``, ``site_id`` and ``siteId`` are equal."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    # np.savetxt writes "# " before its header.
+    return re.sub(r"^#(?=\s*\w)|[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def is_number(text: str) -> bool:
     return _PLAIN_NUMBER.fullmatch(_simplified(text).replace(",", ".")) is not None
+
+
+def is_missing(text: str) -> bool:
+    return _simplified(text) in _MISSING
 
 
 def parse_label(text: str) -> int | None:
