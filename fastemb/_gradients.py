@@ -80,7 +80,7 @@ def _start(work: Work, learning_rate: Any, assigned: list[int], threads: int) ->
     for (table, parts), own in zip(work, assigned, strict=True):
         if table._driver is None:
             raise FastembError(
-                "the table has no optimizer, so it takes no gradients; "
+                f"{parts[0].name} is for a table with no optimizer, which takes no gradients; "
                 "pass optimizer= or set table.optimizer"
             )
         update = table._driver.update(table._store.step + 1, learning_rate)

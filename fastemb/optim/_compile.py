@@ -82,7 +82,7 @@ class Driver:
         row = np.linspace(-1, 1, self._dim, dtype=np.float32)
         grad, values = row[::-1] + np.float32(0.25), tuple(coefficients)
         try:
-            _with_checks(self._rule)(row, grad, slots, values)
+            result = _with_checks(self._rule)(row, grad, slots, values)
             _kernels(self._name, self._rule, shape, False)
         except numba.core.errors.NumbaError as error:
             raise TypeError(f"{self._name}.update_row does not compile: {error}") from None
@@ -90,6 +90,11 @@ class Driver:
             raise ValueError(
                 f"{self._name}.update_row fails on a row of dim {self._dim}: {error!r}"
             ) from None
+        if result is not None:
+            raise TypeError(
+                f"{self._name}.update_row must change row and slots in place, as in "
+                f"row[:] -= ..., and return nothing; it returned a {type(result).__name__}"
+            )
 
 
 def _rule_of(kind: type[Optimizer]) -> Callable[..., None]:

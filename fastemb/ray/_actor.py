@@ -39,6 +39,7 @@ class Piece(NamedTuple):
 class StepRequest(NamedTuple):
     pieces: dict[str, Piece]
     learning_rate: float | None
+    arguments: dict[str, str]  # what errors call each table's gradients
 
 
 class SummedTooSoon(Exception):
@@ -109,14 +110,16 @@ def step(shard: Shard, requests: list[StepRequest]) -> None:
             if piece.is_summed and is_one_by_one(shard.tables[name].optimizer):
                 raise SummedTooSoon(name)
             pieces.setdefault(name, []).append(piece)
-    take_step([(shard.tables[name], [_joined(some)]) for name, some in pieces.items()], rates[0])
+    arguments = {name: text for request in requests for name, text in request.arguments.items()}
+    work = [(shard.tables[name], [_joined(arguments[name], pieces[name])]) for name in pieces]
+    take_step(work, rates[0])
 
 
 def is_one_by_one(optimizer: Any) -> bool:
     return optimizer is not None and not optimizer.use_gradient_accumulation
 
 
-def _joined(pieces: list[Piece]) -> Given:
+def _joined(argument: str, pieces: list[Piece]) -> Given:
     keys, grads, occurrences, _ = pieces[0]
     if len(pieces) > 1:
         keys = np.concatenate([piece.keys for piece in pieces])
@@ -125,7 +128,7 @@ def _joined(pieces: list[Piece]) -> Given:
             occurrences = np.concatenate([np.asarray(piece.occurrences) for piece in pieces])
     gradients = Gradients(Batch(keys, keys.shape), grads.reshape(-1), occurrences)
     # The client has checked the gradients. Their sums may overflow, as in a local step.
-    return Given("grads", gradients, is_checked=True)
+    return Given(argument, gradients, is_checked=True)
 
 
 async def submit(

@@ -79,10 +79,11 @@ class Client:
         """Take one step of each named table. Shards refuse it all alike, or not at all."""
         if learning_rate is not None:
             learning_rate = check_real("learning_rate", learning_rate, low=0)
+        names = {name: given[0].name for name, given in parts.items()}
         while True:
             pieces = {name: self._pieces(name, given) for name, given in parts.items()}
             requests = [
-                StepRequest({name: some[shard] for name, some in pieces.items()}, learning_rate)
+                StepRequest({n: some[shard] for n, some in pieces.items()}, learning_rate, names)
                 for shard in range(len(self.shards))
             ]
             try:

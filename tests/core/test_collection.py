@@ -127,7 +127,7 @@ def test_one_bad_feature_changes_no_table(user, error, message):
 
 def test_a_table_with_no_optimizer_stops_the_whole_step():
     model = Collection({"a": zeros_table(), "b": Table(1)})
-    with pytest.raises(FastembError, match="no optimizer"):
+    with pytest.raises(FastembError, match=r"grads\['b'\] is for a table with no optimizer"):
         model.apply_gradients({"a": [1], "b": [1]}, {"a": [[1]], "b": [[1]]})
     assert len(model.tables["a"]) == 0
 

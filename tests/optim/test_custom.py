@@ -153,3 +153,13 @@ def test_bad_coefficients_are_named_and_change_nothing(rate):
     with pytest.raises(ValueError, match=r"Wild\.coefficients"):
         table.apply_gradients([1, 2], np.ones((2, 8)))
     assert snapshot(table) == before
+
+
+def test_a_rule_that_returns_its_result_is_refused():
+    def pure(row, grad, slots, coefficients):
+        return row - grad
+
+    table = zero_table(with_rule("Pure", pure, ())(0.5), 2)
+    with pytest.raises(TypeError, match=r"Pure\.update_row must change row and slots in place"):
+        table.apply_gradients([1], [[1, 1]])
+    assert (len(table), table.step) == (0, 0)
