@@ -7,21 +7,32 @@ for row `s` of the sums.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from fastemb._kernels.group import Groups, find_repeats, keep_firsts
+import numpy as np
+
+from fastemb._kernels.group import SCRATCH_LISTS, Groups, find_repeats, keep_firsts
 from fastemb._kernels.lanes import LANES, fill, load, store
 from fastemb._kernels.launch import kernel, share
 from fastemb._kernels.partition import NO_ROW, row_at, set_source, source_at
-from fastemb._kernels.pointers import Pointer, advance, fetch_add, inline, prefetch_floats
+from fastemb._kernels.pointers import (
+    Pointer,
+    advance,
+    cast,
+    fetch_add,
+    floats_on_stack,
+    inline,
+    prefetch_floats,
+)
 from fastemb._kernels.records import rows_ahead
-from fastemb._kernels.widths import by_width
+from fastemb._kernels.widths import MAX_FIXED_DIM, by_width
 
 SUM_BLOCK = 256
 
 
-def sums_needed(count: int, twins: int) -> int:
-    """Return the most rows of sums that a batch of `count` keys can use."""
-    return count // 2 + twins
+def sums_needed(count: int, parts: int) -> int:
+    """Return the most rows of sums that `count` keys can use; `parts` counts the twins too."""
+    return count // 2 + parts
 
 
 @inline
@@ -38,23 +49,9 @@ def copy_gradient(target: Pointer, groups: Groups, entry: int, gradient: Pointer
 
 
 @inline
-def _add_gradient(total: Pointer, groups: Groups, entry: int, grads: Pointer, dim: int) -> None:
-    gradient = advance(grads, source_at(groups.entries, entry) * dim)
-    scale = fill(groups.scales[entry] if groups.has_scales else 1)
-    for column in range(0, dim, LANES):
-        store(total, column, dim, load(total, column, dim) + load(gradient, column, dim) * scale)
-
-
-@inline
 def _add_row(total: Pointer, term: Pointer, dim: int) -> None:
     for column in range(0, dim, LANES):
         store(total, column, dim, load(total, column, dim) + load(term, column, dim))
-
-
-@inline
-def _clear(total: Pointer, dim: int) -> None:
-    for column in range(0, dim, LANES):
-        store(total, column, dim, fill(-0.0))  # the one value that adding leaves every other as is
 
 
 @inline
@@ -62,8 +59,88 @@ def _blocks_in(groups: Groups, part: int) -> int:
     return (groups.part_starts[part + 1] - groups.part_starts[part] + SUM_BLOCK - 1) // SUM_BLOCK
 
 
+class _Terms(NamedTuple):
+    """Gradients to add up, in which each key's lie together."""
+
+    sources: Pointer
+    gap: int  # from one source to the next
+    length: int
+    scales: Pointer
+    has_scales: bool
+
+
+def _block_adder(fixed_dim: int) -> Callable[..., None]:
+    """Return the innermost loop, built for the width so that the total stays in registers."""
+
+    def add_block(
+        out: Pointer, terms: _Terms, start: int, stop: int, grads: Pointer, any_dim: int, ahead: int
+    ) -> None:
+        dim = fixed_dim if fixed_dim else any_dim
+        span = dim + LANES - 1 & -LANES if fixed_dim else dim
+        total = floats_on_stack(MAX_FIXED_DIM) if fixed_dim else out
+        for column in range(0, dim, LANES):
+            store(total, column, span, fill(-0.0))  # the one value that changes no other
+        i = start
+        while i < stop and not terms.has_scales:
+            if i + ahead < terms.length:
+                prefetch_floats(grads, terms.sources[(i + ahead) * terms.gap] * dim, dim)
+            term = advance(grads, terms.sources[i * terms.gap] * dim)
+            for column in range(0, dim, LANES):
+                store(total, column, span, load(total, column, span) + load(term, column, dim))
+            i += 1
+        for column in range(0, dim if fixed_dim else 0, LANES):
+            store(out, column, dim, load(total, column, span))
+        while i < stop:
+            if i + ahead < terms.length:
+                prefetch_floats(grads, terms.sources[(i + ahead) * terms.gap] * dim, dim)
+            term, scale = advance(grads, terms.sources[i * terms.gap] * dim), terms.scales[i]
+            for column in range(0, dim, LANES):
+                store(out, column, dim, load(out, column, dim) + load(term, column, dim) * scale)
+            i += 1
+
+    add_block.__name__ = add_block.__qualname__ = f"add_block_{fixed_dim}"
+    return inline(add_block)
+
+
+@inline
+def _line_up(groups: Groups, part: int, multiplier: int, scratch: Pointer) -> tuple[Any, ...]:
+    """Count a part's keys. Return its first entries and their number, those of them that repeat
+    and their number, and the terms of those.
+    """
+    start = groups.part_starts[part]
+    size = groups.part_starts[part + 1] - start
+    entries, counts = advance(groups.entries, 2 * start), advance(groups.counts, start)
+    first_of, firsts, repeats, repeated = find_repeats(entries, counts, size, multiplier, scratch)
+    summed, keys_summed = advance(scratch, 3 * (size + 1)), 0
+    for j in range(repeated):
+        first = first_of[repeats[j]]
+        seen = counts[first]
+        counts[first], counts[repeats[j]] = seen + 1, seen
+        summed[keys_summed] = first
+        keys_summed += seen == 1
+
+    # These take the room of the hash table, and a first entry's link becomes its place.
+    sources, count = advance(scratch, SCRATCH_LISTS * (size + 1)), 0
+    scales = cast(advance(sources, size), np.float32)
+    for j in range(keys_summed):
+        first = summed[j]
+        sources[count], first_of[first] = source_at(entries, first), count
+        if groups.has_scales:
+            scales[count] = groups.scales[start + first]
+        count += counts[first]
+    for j in range(repeated):
+        place = first_of[first_of[repeats[j]]] + counts[repeats[j]]
+        sources[place] = source_at(entries, repeats[j])
+        if groups.has_scales:
+            scales[place] = groups.scales[start + repeats[j]]
+    terms = _Terms(sources, 1, count, scales, groups.has_scales)
+    return firsts, size - repeated, summed, keys_summed, terms
+
+
 @by_width(per_worker=True)
 def group_and_sum(fixed_dim: int, format: int) -> Callable[..., None]:
+    add_block = _block_adder(fixed_dim)
+
     def body(
         task: int,
         worker: int,
@@ -87,6 +164,8 @@ def group_and_sum(fixed_dim: int, format: int) -> Callable[..., None]:
             twin_blocks += _blocks_in(groups, twin)
 
         if task >= parts:
+            sources, end = advance(cast(groups.entries, np.int32), 3), groups.part_starts[2 * parts]
+            terms = _Terms(sources, 4, end, groups.scales, groups.has_scales)
             first_block, last_block = share(task - parts, twin_tasks, twin_blocks)
             twin, blocks_before = parts, 0
             for block in range(first_block, last_block):
@@ -94,57 +173,30 @@ def group_and_sum(fixed_dim: int, format: int) -> Callable[..., None]:
                     blocks_before += _blocks_in(groups, twin)
                     twin += 1
                 start = groups.part_starts[twin] + (block - blocks_before) * SUM_BLOCK
-                total, end = advance(sums, block * dim), groups.part_starts[2 * parts]
-                _clear(total, dim)
-                for i in range(start, min(start + SUM_BLOCK, groups.part_starts[twin + 1])):
-                    if i + ahead < end:
-                        prefetch_floats(grads, source_at(groups.entries, i + ahead) * dim, dim)
-                    _add_gradient(total, groups, i, grads, dim)
+                stop = min(start + SUM_BLOCK, groups.part_starts[twin + 1])
+                add_block(advance(sums, block * dim), terms, start, stop, grads, dim, ahead)
             return
 
-        start = groups.part_starts[task]
-        size = groups.part_starts[task + 1] - start
-        entries, counts = advance(groups.entries, 2 * start), advance(groups.counts, start)
         own = advance(scratch, worker * scratch_words)
-        first_of, firsts, repeats, repeated = find_repeats(entries, counts, size, multiplier, own)
-
-        # A key of several blocks has a second row, for the block being summed.
-        summed, keys_summed, second_rows = advance(own, 3 * (size + 1)), 0, 0
-        for j in range(repeated):
-            first = first_of[repeats[j]]
-            seen = counts[first]
-            counts[first], counts[repeats[j]] = seen + 1, seen
-            summed[keys_summed] = first
-            keys_summed += seen == 1
-            second_rows += seen == SUM_BLOCK
-        place = twin_blocks + fetch_add(sums_used, keys_summed + second_rows)
+        firsts, distinct, summed, keys_summed, terms = _line_up(groups, task, multiplier, own)
+        for i in range(0 if is_cached else min(ahead, terms.length)):
+            prefetch_floats(grads, terms.sources[i] * dim, dim)
+        # One row more, for the later blocks of a key that has several.
+        spare = twin_blocks + fetch_add(sums_used, keys_summed + (terms.length > SUM_BLOCK))
+        place, start = spare + (terms.length > SUM_BLOCK), 0
         for j in range(keys_summed):
-            if j + ahead < keys_summed:
-                prefetch_floats(grads, source_at(entries, summed[j + ahead]) * dim, dim)
-            first = start + summed[j]
-            gradient = advance(grads, source_at(groups.entries, first) * dim)
-            copy_gradient(advance(sums, place * dim), groups, first, gradient, dim)
+            first = groups.part_starts[task] + summed[j]
+            end = start + groups.counts[first]
+            for block in range(start, end, SUM_BLOCK):
+                out = advance(sums, (place if block == start else spare) * dim)
+                add_block(out, terms, block, min(block + SUM_BLOCK, end), grads, dim, ahead)
+                if block != start:
+                    _add_row(advance(sums, place * dim), out, dim)
             set_source(groups.entries, first, ~place)
             if groups.has_scales:
                 groups.scales[first] = 1
-            place += 1 + (groups.counts[first] > SUM_BLOCK)
-
-        for j in range(repeated):
-            if j + ahead < repeated:
-                prefetch_floats(grads, source_at(entries, repeats[j + ahead]) * dim, dim)
-            seen = counts[repeats[j]]
-            total = advance(sums, ~source_at(entries, first_of[repeats[j]]) * dim)
-            if seen & (SUM_BLOCK - 1) == 0:
-                if seen > SUM_BLOCK:
-                    _add_row(total, advance(total, dim), dim)
-                _clear(advance(total, dim), dim)
-            block = advance(total, dim if seen >= SUM_BLOCK else 0)
-            _add_gradient(block, groups, start + repeats[j], grads, dim)
-        for j in range(keys_summed if second_rows else 0):
-            if counts[summed[j]] > SUM_BLOCK:
-                total = advance(sums, ~source_at(entries, summed[j]) * dim)
-                _add_row(total, advance(total, dim), dim)
-        keep_firsts(groups, task, firsts, size - repeated)
+            place, start = place + 1, end
+        keep_firsts(groups, task, firsts, distinct)
 
     return body
 

@@ -101,7 +101,7 @@ class Grouping:
     def group_and_sum(self, grads: Float32s, dim: int, threads: int) -> Float32s:
         """Group, and return the sums of repeated keys' gradients."""
         parts, twin_tasks = self.parts - self._twins, self._tasks if self._twins else 0
-        out = self._buffers.empty((sums.sums_needed(self.count, self._twins) * dim,), np.float32)
+        out = self._buffers.empty((sums.sums_needed(self.count, self.parts) * dim,), np.float32)
         self._sums_used[0] = 0
         sums.group_and_sum(self.count, dim, FLOAT32)(
             *(parts + twin_tasks, threads, parts, twin_tasks, self.groups, _MULTIPLIER),

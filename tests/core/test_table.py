@@ -7,6 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastemb import Rows, Table, init, optim, policies, shard_of
+from fastemb._store.batch import Batch
+from fastemb._store.buffers import Buffers
+from fastemb._store.grouping import Grouping
 from tests.core.support import EDGE_KEYS, random_grads, state
 
 
@@ -266,3 +269,13 @@ def test_a_result_too_large_for_the_caches_is_right_at_any_alignment(misplaced):
     out = room[start : start + expected.size].reshape(expected.shape)
     assert np.array_equal(table.lookup(keys, out=out), expected)
     assert np.array_equal(table.lookup(keys), expected)
+
+
+@pytest.mark.parametrize("pairs", [128, 129, 2048, 40_000])
+def test_a_batch_of_pairs_fits_the_room_for_sums(pairs):
+    keys = np.tile(np.arange(pairs), 2)
+    grouping = Grouping.fit(None, len(keys), 1, Buffers())
+    grouping.partition(Batch(keys, keys.shape), keys, keys, 1)
+    sums = grouping.group_and_sum(keys.astype(np.float32), 1, 1)
+    numbers, distinct = grouping.list(1)
+    assert sums[~grouping.entries["source"][numbers]].tolist() == (2 * distinct).tolist()
