@@ -19,6 +19,7 @@ from fastemb._kernels.hashing import mix, rounding_noise
 from fastemb._kernels.lanes import LANES, load, store, where
 from fastemb._kernels.partition import NO_ROW, key_at, row_at
 from fastemb._kernels.pointers import (
+    LINE,
     Pointer,
     advance,
     cast,
@@ -123,6 +124,8 @@ def _update_body(
         stride = row_size + 4 * (row_wide_slots * dim + other_slot_floats)
         gradient = advance(scratch, worker * scratch_floats)
         wide_row = advance(gradient, dim + LANES & -LANES)
+        # Conversions take long enough to leave memory idle, so half a record is fetched later.
+        early = stride if format == FLOAT32 else (stride + LINE) // (2 * LINE) * LINE
         first, last_group = groups_of(groups, task, pieces)
         last = groups.part_starts[task + 1] if settings.one_by_one else last_group
         entries, ahead, past_range = groups.entries, rows_ahead(stride), 0
@@ -133,7 +136,7 @@ def _update_body(
                 prefetch_floats(gradient_of(groups, i + ahead, grads, sums, dim), 0, dim)
             copy_gradient(gradient, groups, i, gradient_of(groups, i, grads, sums, dim), dim)
             if i + ahead < last_group:
-                prefetch_record(records, row_at(entries, i + ahead), stride, stride)
+                prefetch_record(records, row_at(entries, i + ahead), stride, early)
             number = row_at(entries, i if i < last_group else row_at(entries, i))
             if number == NO_ROW:  # not admitted
                 continue
@@ -151,6 +154,9 @@ def _update_body(
             if settings.clips_weights:
                 _clamp(row, dim, settings.weight_min, settings.weight_max)
             if format != FLOAT32:
+                if i + ahead < last_group:
+                    coming = row_at(entries, i + ahead)
+                    prefetch_record(advance(records, early), coming, stride, stride - early)
                 stream = mix(mix(noise_seed) ^ key_at(entries, i))
                 past_range += _narrow(record, format, row, dim, stream)
         if past_range:
