@@ -95,7 +95,7 @@ def check_shape(name: str, array: NDArray[Any], shape: tuple[int, ...], reason: 
 
 def as_keys(name: str, keys: Any) -> Int64s:
     """Return integers as a C-ordered, aligned int64 array of the same shape."""
-    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.flags.carray:
+    if type(keys) is np.ndarray and keys.dtype is _INT64 and _is_packed(keys):
         return keys
     array = _as_array(name, keys)
     if array.dtype.kind == "O" or isinstance(keys, list | tuple):
@@ -144,7 +144,7 @@ def _has_bools(items: Any) -> bool:
 
 def as_floats(name: str, values: Any) -> Float32s:
     """Return real numbers as a C-ordered, aligned float32 array of the same shape."""
-    if type(values) is np.ndarray and values.dtype is _FLOAT32 and values.flags.carray:
+    if type(values) is np.ndarray and values.dtype is _FLOAT32 and _is_packed(values):
         return values
     array = _as_array(name, values)
     if not _is_real(array.dtype):
@@ -172,6 +172,11 @@ def require_finite(name: str, values: Float32s, advice: str = "") -> None:
             f"{name}[{', '.join(map(str, position))}] is {values[position]}: "
             f"{name} must be finite in float32.{advice}"
         )
+
+
+def _is_packed(array: NDArray[Any]) -> bool:
+    flags = array.flags  # not `carray`, which leaves out the read-only arrays of JAX and Ray
+    return flags.c_contiguous and flags.aligned
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:
