@@ -9,7 +9,7 @@ from fastemb._kernels import group, partition, sums
 from fastemb._kernels.bags import number_bags
 from fastemb._kernels.half import FLOAT32
 from fastemb._kernels.launch import Strand, tasks_for
-from fastemb._store.batch import MAX_BATCH, NO_FLOATS, Batch, Gradients
+from fastemb._store.batch import MAX_BATCH, NO_FLOATS, Batch
 from fastemb._store.buffers import Buffers
 
 _PART_SIZE = 4096  # positions whose entries and table stay in a core's cache
@@ -36,14 +36,14 @@ class Grouping:
         self._twins = 1 << bits if bits else 0
         self.parts = (1 << bits) + self._twins
         self._tasks = min(tasks_for(threads, capacity), 4 * threads) if bits else 1
-        self._totals = np.zeros((2, self.parts), np.int64)
+        totals = np.zeros((2, self.parts), np.int64)
         words = buffers.empty((2 * capacity,), np.int64)
         self.entries = words.view(partition.ENTRY)
         # The counts are written after the ranks have been used, so they share an array.
         counts = buffers.empty((capacity,), np.int32)
         starts = np.zeros(self.parts + 1, np.int64)
         self.groups = self._unscaled = group.Groups(
-            starts, self._totals[0], self._totals[1], words, counts, NO_FLOATS, False
+            starts, totals[0], totals[1], words, counts, NO_FLOATS, False
         )
         self._parts = partition.Parts(
             bits,
@@ -139,10 +139,9 @@ class Grouping:
         group.list_groups(self.parts, threads, self.groups, absent_only, numbers, keys)
         return numbers, keys
 
-    def recount(self, gradients: Gradients, threads: int) -> None:
-        """Count each key as the occurrences it stands for, if the gradients are already sums."""
-        if gradients.occurrences is not None:
-            numbers, keys = self.list(threads)
-            distinct, inverse = np.unique(gradients.batch.keys, return_inverse=True)
-            totals = np.bincount(inverse, gradients.occurrences, len(distinct))
-            self.groups.counts[numbers] = np.minimum(totals, MAX_BATCH)[distinct.searchsorted(keys)]
+    def recount(self, keys: Int64s, occurrences: Int64s, threads: int) -> None:
+        """Count each of the batch's `keys` as the `occurrences` whose sum it stands for."""
+        numbers, grouped = self.list(threads)
+        distinct, inverse = np.unique(keys, return_inverse=True)
+        totals = np.bincount(inverse, occurrences, len(distinct))
+        self.groups.counts[numbers] = np.minimum(totals, MAX_BATCH)[distinct.searchsorted(grouped)]

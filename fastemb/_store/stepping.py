@@ -61,7 +61,7 @@ def plan_step(started: Started, threads: int, own_threads: int) -> tuple[list[Ca
     store, gradients, update, grouping, sums = started
     directory, dim = store.rows, store.layout.row.width
     if gradients.occurrences is not None and directory.usage is not None:
-        grouping.recount(gradients, threads)
+        grouping.recount(gradients.batch.keys, gradients.occurrences, threads)
     calls = _plan_new_rows(store, grouping, threads) if grouping.absent else []
     groups, count = grouping.groups, grouping.count
     # A single part was too small to share, but its rows are worth sharing.

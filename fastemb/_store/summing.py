@@ -35,13 +35,12 @@ def sum_by_key(
     gradients: Gradients,
     dim: int,
     buffers: Buffers,
-    arrange: Callable[[Int64s], Any] = lambda keys: slice(None),
+    arrange: Callable[[Int64s], Any],
 ) -> Sums:
     """`arrange` is given the distinct keys and returns the order to put them in, as an index."""
     with Team(work_of(len(gradients.batch.keys), dim)) as threads:
         grouping = _partition(gradients.batch, threads, buffers)
         sums = grouping.group_and_sum(gradients.values, dim, threads)
-        grouping.recount(gradients, threads)
         numbers, keys = grouping.list(threads)
         order = arrange(keys)
         numbers, keys = numbers[order], keys[order]
