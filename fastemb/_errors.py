@@ -11,3 +11,7 @@ class CheckpointError(FastembError):
     """A checkpoint is missing, damaged or does not fit; the message names the file and cause."""
 
     __module__ = "fastemb"
+
+
+def absent_key_error(key: int) -> KeyError:
+    return KeyError(f"ids has the key {key}, which is not in the table")

@@ -19,6 +19,7 @@ from fastemb._checks import (
     check_shape,
     require_finite,
 )
+from fastemb._errors import absent_key_error
 from fastemb._gradients import check_gradients, take_step
 from fastemb._kernels.half import FORMATS
 from fastemb._kernels.index import ABSENT
@@ -163,7 +164,7 @@ class Table:
         store = self._store
         keys, rows, _ = located = store.locate(batch.keys, threads)
         if missing == "error" and len(rows) and rows.min() == ABSENT:
-            raise KeyError(f"ids has the key {keys[rows.argmin()]}, which is not in the table")
+            raise absent_key_error(keys[rows.argmin()])
         field, start = store.layout.row, ZEROS if missing == "zeros" else store.start
         if out is None:
             out = store.buffers.empty((*batch.shape, field.width), np.float32)
@@ -186,13 +187,10 @@ class Table:
 
     def assign(self, keys: ArrayLike, values: ArrayLike, /) -> None:
         """Set rows, creating those that are missing. The last repeat wins; slots are kept."""
-        array = as_keys("keys", keys)
-        rows = as_rows("values", values, (*array.shape, self.dim), "a row for each key")
-        if self._options.check_finite:
-            require_finite("values", rows)
+        flat, rows = check_assignment(keys, values, self._options)
         with (turn := Turn()):
             wait_to_write(turn, self._store.queue)
-            self._write(array.reshape(-1), rows)
+            self._write(flat, rows)
 
     def _write(self, keys: Int64s, rows: Float32s) -> None:
         store = self._store
@@ -272,10 +270,12 @@ class Table:
             return len(self._store.rows)
 
     def __repr__(self) -> str:
+        optimizer = self.optimizer
+        rule = "no optimizer" if optimizer is None else f"optimizer {type(optimizer).__name__}"
         return (
             f"<fastemb.Table of {len(self._store.rows):,} rows, dim {self.dim}, "
-            f"{self._options.dtype}, step {self.step}, optimizer {type(self.optimizer).__name__}>"
-        ).replace("optimizer NoneType", "no optimizer")
+            f"{self._options.dtype}, step {self.step}, {rule}>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or pickle holds everything, in memory even if the original is in a file."""
@@ -288,6 +288,17 @@ class Table:
         Table.__init__(self, **state["options"])
         self.load(state["rows"])
         self._store.set_totals(**state["totals"])
+
+
+def check_assignment(
+    keys: ArrayLike, values: ArrayLike, options: Options
+) -> tuple[Int64s, Float32s]:
+    """Return the arguments of `assign` as flat keys and a row for each."""
+    array = as_keys("keys", keys)
+    rows = as_rows("values", values, (*array.shape, options.dim), "a row for each key")
+    if options.check_finite:
+        require_finite("values", rows)
+    return array.ravel(), rows.reshape(-1, options.dim)
 
 
 def check_out(out: Any, shape: tuple[int, ...]) -> None:

@@ -118,8 +118,8 @@ def _plan_waiting(
 ) -> list[Call]:
     """Plan to count `waiting`, and to stop counting the keys that have or get a row."""
     keys = np.concatenate([waiting.keys, loaded])
-    ordered = np.sort(keys) if len(waiting) else NOTHING
-    _refuse_repeats("rows.keys and rows.waiting.keys", ordered[1:][ordered[1:] == ordered[:-1]])
+    if len(waiting):
+        require_distinct("rows.keys and rows.waiting.keys", keys)
     given = slice(len(waiting))
     leaves = np.ones(len(keys), np.bool_)
     leaves[given] = store.rows.find(keys[given], threads) != ABSENT
@@ -129,6 +129,11 @@ def _plan_waiting(
             column[given] = values
     places = directory.find(keys, threads)
     return plan_waiting(directory, keys, places, counts, last_steps, leaves, threads)
+
+
+def require_distinct(name: str, keys: Int64s) -> None:
+    ordered = np.sort(keys)
+    _refuse_repeats(name, ordered[1:][ordered[1:] == ordered[:-1]])
 
 
 def _refuse_repeats(name: str, repeated: Int64s) -> None:

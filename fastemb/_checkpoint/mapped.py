@@ -12,7 +12,7 @@ from fastemb._checkpoint.parts import Part, Shard
 from fastemb._checkpoint.settings import Classes
 from fastemb._checkpoint.spec import ROWS, WAITING, Column, Section
 from fastemb._checks import Float32s, Int64s, as_keys
-from fastemb._errors import FastembError
+from fastemb._errors import FastembError, absent_key_error
 from fastemb._kernels.index import ABSENT
 from fastemb._kernels.initialize import ZEROS
 from fastemb._kernels.launch import Strand, tasks_for
@@ -107,7 +107,7 @@ class MappedTable(Table):
             threads = threads.team
         keys, places = batch.keys, self._runs.find(batch.keys, threads)
         if missing == "error" and (absent := keys[places == ABSENT]).size:
-            raise KeyError(f"ids has the key {absent[0]}, which is not in the table")
+            raise absent_key_error(absent[0])
         if out is None:
             out = self._store.buffers.empty((*batch.shape, self.dim), np.float32)
         start = ZEROS if missing == "zeros" else self._store.start

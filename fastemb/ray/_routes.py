@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastemb._checks import Float32s, Int64s
+from fastemb._errors import absent_key_error
 from fastemb._kernels.half import FLOAT32
 from fastemb._kernels.initialize import ZEROS
 from fastemb._kernels.records import Field
@@ -68,8 +69,7 @@ class Distinct:
     def require_found(self, found: list[Any]) -> None:
         has_row = self._split.undeal(found)[self._places]
         if not has_row.all():
-            key = self._keys[self._places[has_row.argmin()]]
-            raise KeyError(f"ids has the key {key}, which is not in the table")
+            raise absent_key_error(self._keys[self._places[has_row.argmin()]])
 
 
 def summed(

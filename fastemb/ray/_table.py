@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastemb import _transfer
 from fastemb._bags import Ids, as_batch
-from fastemb._checks import Float32s, Int64s, as_keys, as_rows, check_choice, require_finite
+from fastemb._checks import Float32s, Int64s, as_keys, check_choice
 from fastemb._gradients import check_gradients
 from fastemb._rows import Rows
 from fastemb._sharding import check_shard
-from fastemb._table import MISSING, Table, check_out
+from fastemb._table import MISSING, Table, check_assignment, check_out
 from fastemb.optim import Optimizer
 from fastemb.ray import _actor
 from fastemb.ray._actor import Operation
@@ -89,14 +89,9 @@ class DistributedTable(Handle):
 
     def assign(self, keys: ArrayLike, values: ArrayLike, /) -> None:
         """As `Table.assign`."""
-        array = as_keys("keys", keys)
-        rows = as_rows("values", values, (*array.shape, self.dim), "a row for each key")
-        if self._options.check_finite:
-            require_finite("values", rows)
-        split = Split(array.ravel(), self.num_shards)
-        self._change(
-            Table.assign, split.deal(array.ravel()), split.deal(rows.reshape(-1, self.dim))
-        )
+        flat, rows = check_assignment(keys, values, self._options)
+        split = Split(flat, self.num_shards)
+        self._change(Table.assign, split.deal(flat), split.deal(rows))
 
     def contains(self, keys: ArrayLike, /) -> NDArray[np.bool_]:
         """As `Table.contains`."""
@@ -128,9 +123,10 @@ class DistributedTable(Handle):
         """As `Table.load`; `num_shards` need not be the handle's."""
         rows = _transfer.check_rows(rows, *check_shard(num_shards, shard_id))
         _transfer.check_fit(rows, self._empty_table(self.optimizer)._store.layout)
-        _require_distinct("rows.keys", rows.keys)
+        _transfer.require_distinct("rows.keys", rows.keys)
         if rows.waiting is not None and self._options.admission is not None:
-            _require_distinct("rows.keys and rows.waiting.keys", rows.keys, rows.waiting.keys)
+            both = np.concatenate([rows.keys, rows.waiting.keys])
+            _transfer.require_distinct("rows.keys and rows.waiting.keys", both)
         self._change(Table.load, deal_rows(rows, self.num_shards))
 
     def compact(self) -> None:
@@ -162,8 +158,3 @@ class DistributedTable(Handle):
         """Call `method` on each shard with that shard's entry of each of `arguments`."""
         payloads = [(self._name, method, *own) for own in zip(*arguments, strict=True)]
         return self._client.sender.change(_actor.change_table, payloads)
-
-
-def _require_distinct(name: str, *keys: Int64s) -> None:
-    ordered = np.sort(np.concatenate(keys))
-    _transfer._refuse_repeats(name, ordered[1:][ordered[1:] == ordered[:-1]])

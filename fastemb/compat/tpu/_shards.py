@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastemb._checks import check_int
+from fastemb._sharding import check_shard
 
 
 def shard_range(vocabulary_size: int, strategy: str, num_shards: int, shard_id: int) -> range:
@@ -13,8 +13,7 @@ def shard_range(vocabulary_size: int, strategy: str, num_shards: int, shard_id: 
     >>> [list(shard_range(7, "mod", 3, i)) for i in range(3)]
     [[0, 3, 6], [1, 4], [2, 5]]
     """
-    num_shards = check_int("num_shards", num_shards, low=1)
-    shard_id = check_int("shard_id", shard_id, low=0, high=num_shards - 1)
+    num_shards, shard_id = check_shard(num_shards, shard_id)
     if strategy == "mod":
         return range(shard_id, vocabulary_size, num_shards)
     size, larger = divmod(vocabulary_size, num_shards)
