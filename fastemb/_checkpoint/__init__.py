@@ -1,25 +1,28 @@
-"""Checkpoints. Each module imports only from those before it.
+"""Checkpoints. Each folder imports only from those before it.
 
-    checksum  mapping  workers  progress  settings     helpers
-    spec  manifest  parts  chain  merging              the format, and reading it
-    folders  draft  rewriting  exporting  inspecting   from files to files
-    marks  listing  records  members  mapped           tables
-    saving  loading  deltas  api                       between tables and files
+    format/   the files, and where they are kept; it knows no table
+    tools/    from files to files: inspect, reshard, export
+    live/     between tables and files: save, load, deltas, read-only tables
 
 A table that is spread over processes saves with one `Draft` and a `write_shard` in each process,
 and loads with `describe` and a `load_shard` in each.
 """
 
 from fastemb._checkpoint.api import apply_delta, load, read_metadata, save
-from fastemb._checkpoint.deltas import apply_shard_delta
-from fastemb._checkpoint.draft import Draft, Job
-from fastemb._checkpoint.loading import Description, describe, load_shard
-from fastemb._checkpoint.saving import write_shard
+from fastemb._checkpoint.format.draft import Draft, Job
+from fastemb._checkpoint.format.manifest import ONLY_TABLE
+from fastemb._checkpoint.live.deltas import apply_shard_delta
+from fastemb._checkpoint.live.load import Description, describe, load_shard
+from fastemb._checkpoint.live.named_tables import take_apart
+from fastemb._checkpoint.live.save import write_shard
+from fastemb._checkpoint.progress import Progress
 
 __all__ = [
+    "ONLY_TABLE",
     "Description",
     "Draft",
     "Job",
+    "Progress",
     "apply_delta",
     "apply_shard_delta",
     "describe",
@@ -27,5 +30,6 @@ __all__ = [
     "load_shard",
     "read_metadata",
     "save",
+    "take_apart",
     "write_shard",
 ]

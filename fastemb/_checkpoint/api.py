@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fastemb._checkpoint.deltas import apply_shard_delta
-from fastemb._checkpoint.draft import Draft
-from fastemb._checkpoint.loading import load_mapped, load_shard
-from fastemb._checkpoint.manifest import check_folder, read_manifest
-from fastemb._checkpoint.members import take_apart
-from fastemb._checkpoint.saving import write_shard
+from fastemb._checkpoint.format.draft import Draft
+from fastemb._checkpoint.format.manifest import check_folder, read_manifest
+from fastemb._checkpoint.live.deltas import apply_shard_delta
+from fastemb._checkpoint.live.load import load_mapped, load_shard
+from fastemb._checkpoint.live.named_tables import take_apart
+from fastemb._checkpoint.live.save import write_shard
 from fastemb._checks import check_bool
 from fastemb.optim import Optimizer
 

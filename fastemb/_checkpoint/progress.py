@@ -11,8 +11,10 @@ _WIDTH = 30
 
 
 class Progress:
-    def __init__(self, title: str, total: int) -> None:
-        self._title, self._total = title, max(total, 1)
+    """Context for work of `total` units. With no total it shows the count done so far."""
+
+    def __init__(self, title: str, total: int | None) -> None:
+        self._title, self._total = title, total
         self._done = self._drawn = 0
         self._due = time.monotonic() + _PATIENCE
 
@@ -26,9 +28,13 @@ class Progress:
     def advance(self, amount: int) -> None:
         self._done += amount
         if (now := time.monotonic()) >= self._due:
-            self._due, share = now + _INTERVAL, min(self._done / self._total, 1)
-            line = f"{self._title} [{'#' * int(share * _WIDTH):.<{_WIDTH}}] {share:4.0%}"
-            self._drawn = _draw(line)
+            self._due, self._drawn = now + _INTERVAL, _draw(self._line())
+
+    def _line(self) -> str:
+        if self._total is None:
+            return f"{self._title} {self._done:,}"
+        share = min(self._done / max(self._total, 1), 1)
+        return f"{self._title} [{'#' * int(share * _WIDTH):.<{_WIDTH}}] {share:4.0%}"
 
 
 def _draw(line: str) -> int:

@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastemb._checkpoint.exporting import export
-from fastemb._checkpoint.inspecting import inspect
-from fastemb._checkpoint.rewriting import MAX_SHARDS, reshard
+from fastemb._checkpoint.tools.export import export
+from fastemb._checkpoint.tools.inspect import inspect
+from fastemb._checkpoint.tools.reshard import MAX_SHARDS, reshard
 from fastemb.cli import _flags
 
 _UNITS = ("bytes", "kB", "MB", "GB", "TB")

@@ -1,6 +1,8 @@
 import pytest
 
-from fastemb._checkpoint import chain, listing, merging, rewriting, saving, workers
+from fastemb._checkpoint.format import chain, merge
+from fastemb._checkpoint.live import listing, save, workers
+from fastemb._checkpoint.tools import reshard
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +18,6 @@ def tiny_buffers(monkeypatch):
     monkeypatch.setattr(listing, "_SAMPLE", 20)
     monkeypatch.setattr(workers, "_JOB_BYTES", 400)
     monkeypatch.setattr(workers, "_WORTH_THREADS", 0)
-    monkeypatch.setattr(merging, "_MOST_KEYS", 24)
-    for module in (chain, rewriting, saving):
+    monkeypatch.setattr(merge, "_MOST_KEYS", 24)
+    for module in (chain, reshard, save):
         monkeypatch.setattr(module, "_MOST_OPEN", 2)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fastemb
-from fastemb._checkpoint import checksum
-from fastemb._checkpoint.listing import sorting_order
+from fastemb._checkpoint.format import checksum
+from fastemb._checkpoint.live.listing import sorting_order
 
 
 @pytest.mark.parametrize("folds", [True, False])

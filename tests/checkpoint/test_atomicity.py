@@ -15,7 +15,7 @@ import pytest
 
 import fastemb
 from fastemb import CheckpointError
-from fastemb._checkpoint import loading
+from fastemb._checkpoint.live import load as loading
 from tests.checkpoint.states import (
     DIM,
     files_in,

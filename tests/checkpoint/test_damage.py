@@ -12,9 +12,9 @@ import pytest
 
 import fastemb
 from fastemb import CheckpointError
-from fastemb._checkpoint.exporting import export
-from fastemb._checkpoint.inspecting import inspect
-from fastemb._checkpoint.rewriting import reshard
+from fastemb._checkpoint.tools.export import export
+from fastemb._checkpoint.tools.inspect import inspect
+from fastemb._checkpoint.tools.reshard import reshard
 from tests.checkpoint.states import KEYS, POLICIES, edit_manifest, files_in, new_table, state, train
 
 READERS = (

@@ -9,8 +9,8 @@ import pytest
 
 import fastemb
 from fastemb import CheckpointError, init, optim, policies
-from fastemb._checkpoint.inspecting import inspect
-from fastemb._checkpoint.rewriting import reshard
+from fastemb._checkpoint.tools.inspect import inspect
+from fastemb._checkpoint.tools.reshard import reshard
 from tests.checkpoint.states import (
     DIM,
     KEYS,

@@ -12,7 +12,7 @@ import pytest
 
 import fastemb
 from fastemb import init, optim, policies
-from fastemb._checkpoint.inspecting import inspect
+from fastemb._checkpoint.tools.inspect import inspect
 from tests.checkpoint.states import contents, state, tables_of, train
 
 FOLDER = Path(__file__).with_name("format_1")

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import fastemb
 from fastemb import Bags, FastembError, optim
-from fastemb._checkpoint.rewriting import reshard
+from fastemb._checkpoint.tools.reshard import reshard
 from tests.checkpoint.states import (
     DIM,
     KEYS,

@@ -13,7 +13,7 @@ import pytest
 import fastemb
 from fastemb import CheckpointError, init, optim, policies
 from fastemb._checkpoint import progress
-from fastemb._checkpoint.rewriting import reshard
+from fastemb._checkpoint.tools.reshard import reshard
 from tests.checkpoint.states import (
     DIM,
     EDGE_KEYS,

@@ -9,7 +9,7 @@ import pytest
 import fastemb
 from fastemb import CheckpointError, optim
 from fastemb._checkpoint import Draft, apply_shard_delta, describe, load_shard, write_shard
-from fastemb._checkpoint.rewriting import reshard
+from fastemb._checkpoint.tools.reshard import reshard
 from tests.checkpoint.states import DIM, KEYS, POLICIES, contents, new_table, state, train
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastemb._checkpoint.checksum import Bytes
-from fastemb._checkpoint.spec import Column
+from fastemb._checkpoint.format.checksum import Bytes
+from fastemb._checkpoint.format.spec import Column
 from fastemb._checks import Int64s
 from fastemb._kernels.columns import transpose
 from fastemb._kernels.launch import Call

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from fastemb._checkpoint.manifest import Manifest, SavedTable, read_manifest
-from fastemb._checkpoint.parts import WHOLE, Part, Shard
-from fastemb._checkpoint.spec import ROWS, Spec
+from fastemb._checkpoint.format.manifest import Manifest, SavedTable, read_manifest
+from fastemb._checkpoint.format.parts import WHOLE, Part, Shard
+from fastemb._checkpoint.format.spec import ROWS, Spec
 from fastemb._errors import CheckpointError
 
 _MOST_OPEN = 128  # further files are opened for each read

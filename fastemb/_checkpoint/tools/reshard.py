@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint.chain import History, follow, open_chain
-from fastemb._checkpoint.draft import Draft, Job, report
-from fastemb._checkpoint.manifest import Counts, Entry, SavedTable, check_folder, read_manifest
-from fastemb._checkpoint.merging import merged
-from fastemb._checkpoint.parts import Writer, lay_out_part
+from fastemb._checkpoint.format.chain import History, follow, open_chain
+from fastemb._checkpoint.format.draft import Draft, Job, report
+from fastemb._checkpoint.format.manifest import (
+    Counts,
+    Entry,
+    SavedTable,
+    check_folder,
+    read_manifest,
+)
+from fastemb._checkpoint.format.merge import merged
+from fastemb._checkpoint.format.parts import Writer, lay_out_part
+from fastemb._checkpoint.format.spec import ROWS, Section
 from fastemb._checkpoint.progress import Progress
-from fastemb._checkpoint.spec import ROWS, Section
 from fastemb._checks import check_int
 from fastemb._sharding import shard_of
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint import folders
-from fastemb._checkpoint.chain import History, follow, open_chain
-from fastemb._checkpoint.checksum import as_bytes
-from fastemb._checkpoint.manifest import PART_NAME, check_folder, naming, read_manifest
-from fastemb._checkpoint.merging import as_float32, merged
-from fastemb._checkpoint.parts import Writer, lay_out
+from fastemb._checkpoint.format import folders
+from fastemb._checkpoint.format.chain import History, follow, open_chain
+from fastemb._checkpoint.format.checksum import as_bytes
+from fastemb._checkpoint.format.manifest import PART_NAME, check_folder, naming, read_manifest
+from fastemb._checkpoint.format.merge import as_float32, merged
+from fastemb._checkpoint.format.parts import Writer, lay_out
+from fastemb._checkpoint.format.spec import ROWS, Column
 from fastemb._checkpoint.progress import Progress
-from fastemb._checkpoint.spec import ROWS, Column
 
 Tensors = dict[Column, tuple[int, Iterator[np.ndarray]]]  # each one's length and its pieces
 

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from fastemb._checkpoint.chain import History, follow, open_chain, read_latest
-from fastemb._checkpoint.manifest import Manifest, check_folder
-from fastemb._checkpoint.merging import merged
-from fastemb._checkpoint.parts import Part, Reader
+from fastemb._checkpoint.format.chain import History, follow, open_chain, read_latest
+from fastemb._checkpoint.format.json_codec import Json
+from fastemb._checkpoint.format.manifest import Manifest, check_folder
+from fastemb._checkpoint.format.merge import merged
+from fastemb._checkpoint.format.parts import Part, Reader
+from fastemb._checkpoint.format.spec import ROWS, WAITING
+from fastemb._checkpoint.live.workers import rows_per_job
 from fastemb._checkpoint.progress import Progress
-from fastemb._checkpoint.settings import Json
-from fastemb._checkpoint.spec import ROWS, WAITING
-from fastemb._checkpoint.workers import rows_per_job
 
 
 def inspect(path: Any, *, verify: bool = False) -> Json:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint.chain import History, Link, follow, open_chain, read_latest
-from fastemb._checkpoint.manifest import Manifest, check_folder, read_manifest
-from fastemb._checkpoint.mapped import MappedTable
-from fastemb._checkpoint.marks import directories, set_mark
-from fastemb._checkpoint.members import Features, put_together
-from fastemb._checkpoint.parts import Reader, Shard
+from fastemb._checkpoint.format.chain import History, Link, follow, open_chain, read_latest
+from fastemb._checkpoint.format.json_codec import Classes, Json, check_optimizers
+from fastemb._checkpoint.format.manifest import Manifest, check_folder, read_manifest
+from fastemb._checkpoint.format.parts import Reader, Shard
+from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.live.mapped import MappedTable
+from fastemb._checkpoint.live.marks import directories, set_mark
+from fastemb._checkpoint.live.named_tables import Features, put_together
+from fastemb._checkpoint.live.records import Blocks
+from fastemb._checkpoint.live.workers import Workers, rows_per_job
 from fastemb._checkpoint.progress import Progress
-from fastemb._checkpoint.records import Blocks
-from fastemb._checkpoint.settings import Classes, Json, check_optimizers
-from fastemb._checkpoint.spec import ROWS, Section
-from fastemb._checkpoint.workers import Workers, rows_per_job
 from fastemb._checks import Int64s
 from fastemb._collection import Collection
 from fastemb._errors import CheckpointError

@@ -12,7 +12,7 @@ import shutil
 import zlib
 from collections.abc import Collection, Iterator
 
-from fastemb._checkpoint.manifest import FILE_NAME, OPENING, PART_NAME, naming, open_regular
+from fastemb._checkpoint.format.manifest import FILE_NAME, OPENING, PART_NAME, naming, open_regular
 from fastemb._errors import CheckpointError
 
 _STAGING = re.compile(r"\.fastemb-[0-9a-f]{8}-[0-9a-f]{16}")

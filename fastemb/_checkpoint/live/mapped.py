@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastemb._checkpoint.chain import History
-from fastemb._checkpoint.checksum import Bytes
-from fastemb._checkpoint.merging import as_float32, merged
-from fastemb._checkpoint.parts import Part, Shard
-from fastemb._checkpoint.settings import Classes
-from fastemb._checkpoint.spec import ROWS, WAITING, Column, Section
+from fastemb._checkpoint.format.chain import History
+from fastemb._checkpoint.format.checksum import Bytes
+from fastemb._checkpoint.format.json_codec import Classes
+from fastemb._checkpoint.format.merge import as_float32, merged
+from fastemb._checkpoint.format.parts import Part, Shard
+from fastemb._checkpoint.format.spec import ROWS, WAITING, Column, Section
 from fastemb._checks import Float32s, Int64s, as_keys
 from fastemb._errors import FastembError, absent_key_error
 from fastemb._kernels.index import ABSENT

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastemb._checkpoint.spec import ROWS, WAITING
+from fastemb._checkpoint.format.spec import ROWS, WAITING
 from fastemb._store.directory import Directory
 from fastemb._store.store import Store
 

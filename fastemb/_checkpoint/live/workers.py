@@ -9,7 +9,7 @@ from typing import Any, Self
 import numba
 import numpy as np
 
-from fastemb._checkpoint.checksum import Bytes
+from fastemb._checkpoint.format.checksum import Bytes
 
 _JOB_BYTES = 2 << 20
 _WORTH_THREADS = 8 << 20

@@ -13,10 +13,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastemb._checkpoint.checksum import Bytes, Checksums, as_bytes
-from fastemb._checkpoint.manifest import Counts, Entry, naming, open_regular
-from fastemb._checkpoint.mapping import map_file
-from fastemb._checkpoint.spec import ROWS, Column, Spec
+from fastemb._checkpoint.format.checksum import Bytes, Checksums, as_bytes
+from fastemb._checkpoint.format.manifest import Counts, Entry, naming, open_regular
+from fastemb._checkpoint.format.memory_map import map_file
+from fastemb._checkpoint.format.spec import ROWS, Column, Spec
 from fastemb._checks import Int64s
 from fastemb._errors import CheckpointError
 from fastemb._sharding import check_shard, shard_of

@@ -7,10 +7,16 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fastemb._checkpoint import folders
-from fastemb._checkpoint.chain import follow
-from fastemb._checkpoint.manifest import Base, Manifest, SavedTable, check_folder, read_manifest
-from fastemb._checkpoint.settings import Json, check_metadata
+from fastemb._checkpoint.format import folders
+from fastemb._checkpoint.format.chain import follow
+from fastemb._checkpoint.format.json_codec import Json, check_metadata
+from fastemb._checkpoint.format.manifest import (
+    Base,
+    Manifest,
+    SavedTable,
+    check_folder,
+    read_manifest,
+)
 from fastemb._errors import CheckpointError
 
 

@@ -5,21 +5,21 @@ import dataclasses
 import os
 from typing import Any, NamedTuple
 
-from fastemb._checkpoint.chain import History, follow, open_chain
-from fastemb._checkpoint.draft import Job, report
-from fastemb._checkpoint.listing import in_key_order, range_size
-from fastemb._checkpoint.manifest import Counts, Entry, SavedTable, read_manifest
-from fastemb._checkpoint.mapped import MappedTable
-from fastemb._checkpoint.marks import count_changed, directories, find_mark, set_mark
-from fastemb._checkpoint.members import Features, check_same_tables, take_apart
-from fastemb._checkpoint.merging import merged
-from fastemb._checkpoint.parts import Shard, Writer, lay_out_part
+from fastemb._checkpoint.format.chain import History, follow, open_chain
+from fastemb._checkpoint.format.draft import Job, report
+from fastemb._checkpoint.format.json_codec import Json, check_optimizers
+from fastemb._checkpoint.format.manifest import Counts, Entry, SavedTable, read_manifest
+from fastemb._checkpoint.format.merge import merged
+from fastemb._checkpoint.format.parts import Shard, Writer, lay_out_part
+from fastemb._checkpoint.format.spec import Section, Spec
+from fastemb._checkpoint.live.listing import in_key_order, range_size
+from fastemb._checkpoint.live.mapped import MappedTable
+from fastemb._checkpoint.live.marks import count_changed, directories, find_mark, set_mark
+from fastemb._checkpoint.live.named_tables import Features, check_same_tables, take_apart
+from fastemb._checkpoint.live.records import Blocks
+from fastemb._checkpoint.live.workers import Workers, rows_per_job
 from fastemb._checkpoint.progress import Progress
-from fastemb._checkpoint.records import Blocks
-from fastemb._checkpoint.rewriting import copy_table
-from fastemb._checkpoint.settings import Json, check_optimizers
-from fastemb._checkpoint.spec import Section, Spec
-from fastemb._checkpoint.workers import Workers, rows_per_job
+from fastemb._checkpoint.tools.reshard import copy_table
 from fastemb._checks import Int64s
 from fastemb._errors import CheckpointError
 from fastemb._kernels.index import ABSENT
@@ -94,7 +94,7 @@ def _plan(table: Table, name: str, base: History | None) -> tuple[Spec, dict[str
         spec, saved = table._history.spec, table._history.links[-1].saved
         totals = {section: saved.sum(section).total for section in spec.sections}
         return spec, {s: _Changes(Counts(0 if base else n, 0, n)) for s, n in totals.items()}
-    spec, plan = Spec.of(table), {}
+    spec, plan = Spec.of(table._options, table.optimizer, table.step), {}
     for section, directory in directories(store).items():
         size = len(directory)
         plan[section] = _Changes(Counts(size, 0, size))

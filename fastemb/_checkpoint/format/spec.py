@@ -5,12 +5,11 @@ import functools
 from typing import Any, NamedTuple, Self
 
 from fastemb import init, policies
-from fastemb._checkpoint import settings
-from fastemb._checkpoint.settings import BUILT_IN, Classes, Json, count, member
+from fastemb._checkpoint.format import json_codec
+from fastemb._checkpoint.format.json_codec import BUILT_IN, Classes, Json, count, member
 from fastemb._checks import MAX_DIM
 from fastemb._errors import CheckpointError
 from fastemb._options import Options
-from fastemb._table import Table
 from fastemb.optim import Optimizer
 
 ROWS, WAITING = "rows", "waiting"
@@ -19,9 +18,9 @@ ROWS, WAITING = "rows", "waiting"
 _CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _ITEM_SIZES = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2}
 _CLASSES = {
-    "initializer": settings.classes_of(init),
-    "admission": settings.classes_of(policies),
-    "eviction": settings.classes_of(policies),
+    "initializer": json_codec.classes_of(init),
+    "admission": json_codec.classes_of(policies),
+    "eviction": json_codec.classes_of(policies),
 }
 
 
@@ -64,16 +63,15 @@ class Spec:
     step: int
 
     @classmethod
-    def of(cls, table: Table) -> Self:
-        slots = tuple((name, field.width) for name, field in table._store.layout.slots.items())
-        return cls(table._options, _encode_optimizer(table.optimizer), slots, table.step)
+    def of(cls, options: Options, optimizer: Optimizer | None, step: int) -> Self:
+        return cls(options, _encode_optimizer(optimizer), _slots(optimizer, options.dim), step)
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
         plain = {"dim": int, "dtype": str, "seed": int, "check_finite": bool}
         options = {name: member(record, name, kind) for name, kind in plain.items()}
         for name, classes in _CLASSES.items():
-            options[name] = settings.decode(member(record, name, dict, None), classes)
+            options[name] = json_codec.decode(member(record, name, dict, None), classes)
         if (optimizer := member(record, "optimizer", dict, None)) is not None:
             for name, kind in (("class", str), ("settings", dict), ("custom", bool)):
                 member(optimizer, name, kind)
@@ -89,7 +87,7 @@ class Spec:
         options = vars(self.options)
         return {
             **{name: value for name, value in options.items() if name not in _CLASSES},
-            **{name: settings.encode(options[name]) for name in _CLASSES},
+            **{name: json_codec.encode(options[name]) for name in _CLASSES},
             "optimizer": self.optimizer,
             "slots": [{"name": name, "width": width} for name, width in self.slots],
             "step": self.step,
@@ -121,8 +119,8 @@ class Spec:
             )
         if self.optimizer is not None:
             try:
-                optimizer = settings.decode(saved, custom if saved["custom"] else BUILT_IN)
-                slots = tuple((s.name, s.width or self.options.dim) for s in optimizer.slots())
+                optimizer = json_codec.decode(saved, custom if saved["custom"] else BUILT_IN)
+                slots = _slots(optimizer, self.options.dim)
             except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
                 raise CheckpointError(f"{source}: cannot make the optimizer: {error}") from None
         if slots != self.slots:
@@ -142,14 +140,20 @@ def _section(name: str, prefix: str, has_usage: bool, record: tuple[Column, ...]
     return Section(name, Column(f"{prefix}keys"), Column(f"{prefix}removed"), usage, record)
 
 
+def _slots(optimizer: Optimizer | None, dim: int) -> tuple[tuple[str, int], ...]:
+    return () if optimizer is None else tuple((s.name, s.width or dim) for s in optimizer.slots())
+
+
 def _encode_optimizer(optimizer: Optimizer | None) -> Json | None:
-    if (record := settings.encode(optimizer)) is None:
+    if (record := json_codec.encode(optimizer)) is None:
         return None
     kind = type(optimizer)
     custom = BUILT_IN.get(kind.__name__) is not kind
     if custom:  # find out now, not when the checkpoint is needed
         try:
-            is_faithful = settings.encode(settings.decode(record, {kind.__name__: kind})) == record
+            is_faithful = (
+                json_codec.encode(json_codec.decode(record, {kind.__name__: kind})) == record
+            )
         except (TypeError, ValueError):
             is_faithful = False
         if not is_faithful:

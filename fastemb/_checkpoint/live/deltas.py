@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastemb._checkpoint.chain import History, open_chain
-from fastemb._checkpoint.manifest import Manifest, check_folder, read_manifest
-from fastemb._checkpoint.mapped import MappedTable, refuse_change
-from fastemb._checkpoint.marks import directories, find_mark, has_changed, set_mark
-from fastemb._checkpoint.members import check_same_tables, take_apart
-from fastemb._checkpoint.parts import Reader, Shard
-from fastemb._checkpoint.records import Blocks
-from fastemb._checkpoint.settings import Classes, check_optimizers
-from fastemb._checkpoint.spec import ROWS, Section
+from fastemb._checkpoint.format.chain import History, open_chain
+from fastemb._checkpoint.format.json_codec import Classes, check_optimizers
+from fastemb._checkpoint.format.manifest import Manifest, check_folder, read_manifest
+from fastemb._checkpoint.format.parts import Reader, Shard
+from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.live.mapped import MappedTable, refuse_change
+from fastemb._checkpoint.live.marks import directories, find_mark, has_changed, set_mark
+from fastemb._checkpoint.live.named_tables import check_same_tables, take_apart
+from fastemb._checkpoint.live.records import Blocks
 from fastemb._checks import Int64s
 from fastemb._errors import CheckpointError
 from fastemb._kernels.index import ABSENT

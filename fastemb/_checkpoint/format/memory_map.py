@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint.checksum import Bytes
+from fastemb._checkpoint.format.checksum import Bytes
 
 _FAILED = ctypes.c_void_p(-1).value
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastemb._checkpoint.chain import History
-from fastemb._checkpoint.checksum import Bytes
-from fastemb._checkpoint.parts import Part, Reader, Shard
-from fastemb._checkpoint.spec import Column, Section
+from fastemb._checkpoint.format.chain import History
+from fastemb._checkpoint.format.checksum import Bytes
+from fastemb._checkpoint.format.parts import Part, Reader, Shard
+from fastemb._checkpoint.format.spec import Column, Section
 from fastemb._checks import Float32s, Int64s
 
 _BATCH_BYTES = 8 << 20

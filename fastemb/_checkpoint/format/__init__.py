@@ -1,0 +1,1 @@
+"""The files that docs/format.md specifies. Nothing here knows a `Table`."""

@@ -1,0 +1,1 @@
+"""From files to files, without making a table: the commands of the same names."""
