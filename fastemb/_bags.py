@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fastemb._checks import (
     Float32s,
@@ -14,7 +14,10 @@ from fastemb._checks import (
     check_choice,
     check_shape,
     require_finite,
+    to_float32,
+    to_int64,
 )
+from fastemb._columns import Cells, RaggedError, is_sparse, read_cells, read_lists
 from fastemb._kernels.bags import weigh_bags
 from fastemb._store.batch import NO_FLOATS, Batch
 
@@ -28,6 +31,16 @@ class Bags:
     A bag reads as ``sum(weight * row) / D``, where `D` is 1 for ``"sum"``, the sum of the weights
     for ``"mean"`` and the root of the sum of their squares for ``"sqrtn"``. An empty bag, or one
     whose `D` is 0, reads as zeros.
+
+    Parameters
+    ----------
+    keys : array_like of int
+        All the bags' keys, end to end.
+    offsets : array_like of int
+        Where each bag starts in `keys`, and then the number of keys.
+    weights : array_like of float, optional
+        One for each key. The default is ones.
+    combiner : {"sum", "mean", "sqrtn"}
 
     Examples
     --------
@@ -84,7 +97,23 @@ class Bags:
         weights: ArrayLike | None = None,
         combiner: Combiner = "sum",
     ) -> Self:
-        """Make bags of ``lengths[0]`` keys, then ``lengths[1]``, and so on."""
+        """Make bags of ``lengths[0]`` keys, then ``lengths[1]``, and so on.
+
+        Parameters
+        ----------
+        keys : array_like of int
+            All the bags' keys, end to end.
+        lengths : array_like of int
+            The number of keys in each bag.
+        weights : array_like of float, optional
+            One for each key.
+        combiner : {"sum", "mean", "sqrtn"}
+
+        Examples
+        --------
+        >>> Bags.from_lengths([3, 5, 9], [2, 0, 1]).offsets.tolist()
+        [0, 2, 2, 3]
+        """
         flat, sizes = _as_vector("keys", keys), _as_vector("lengths", lengths)
         wrong = np.flatnonzero((sizes < 0) | (sizes > len(flat)))
         if len(wrong):
@@ -108,25 +137,80 @@ class Bags:
         weights: ArrayLike | None = None,
         combiner: Combiner = "sum",
     ) -> Self:
-        """Make a bag of each row of 2-D `keys`, keeping the entries where `mask` is true."""
-        grid = as_keys("keys", keys)
-        if grid.ndim != 2:
-            raise ValueError(f"keys must be 2-D, a row for each bag; got shape {grid.shape}")
-        if weights is not None:
-            weights = as_floats("weights", weights)
-            check_shape("weights", weights, grid.shape, "that of keys")
-        kept: Any = slice(None)
-        offsets = np.arange(len(grid) + 1) * grid.shape[1]
+        """Make a bag of each row of 2-D `keys`, keeping the entries where `mask` is true.
+
+        Parameters
+        ----------
+        keys : array_like of int
+            A row for each bag. Without `mask`, its masked or missing entries are the padding.
+        mask : array_like of bool, optional
+            In the shape of `keys`. A masked or missing entry counts as false.
+        weights : array_like of float, optional
+            In the shape of `keys`.
+        combiner : {"sum", "mean", "sqrtn"}
+
+        Examples
+        --------
+        >>> padded = np.array([[3, 5], [9, 0]])
+        >>> Bags.from_padded(padded, mask=padded != 0).keys.tolist()
+        [3, 5, 9]
+        """
+        try:
+            grid = read_cells("keys", keys, to_int64)
+        except RaggedError as error:
+            raise ValueError(f"{error}. Bags.from_lists takes lists of any lengths.") from None
+        shape = grid.values.shape
+        if len(shape) != 2:
+            raise ValueError(f"keys must be 2-D, a row for each bag; got shape {shape}")
+        kept = None if grid.missing is None else ~grid.missing
         if mask is not None:
-            mask = np.asarray(mask)
-            check_shape("mask", mask, grid.shape, "that of keys")
-            if mask.size and mask.dtype != np.bool_:
-                raise TypeError(f"mask must be boolean, such as keys != padding; got {mask.dtype}")
-            kept = np.flatnonzero(mask)
-            offsets[1:] = np.count_nonzero(mask, axis=1).cumsum()
+            kept = read_cells("mask", mask, _to_bools).values
+            check_shape("mask", kept, shape, "that of keys")
         if weights is not None:
-            weights = weights.reshape(-1)[kept]
-        return cls(grid.reshape(-1)[kept], offsets, weights=weights, combiner=combiner)
+            given = read_cells("weights", weights, to_float32)
+            check_shape("weights", given.values, shape, "that of keys")
+            weights = _kept_values("weights", given, kept)
+        offsets = np.arange(shape[0] + 1) * shape[1]
+        if kept is not None:
+            offsets[1:] = np.count_nonzero(kept, axis=1).cumsum()
+        return cls(_kept_values("keys", grid, kept), offsets, weights=weights, combiner=combiner)
+
+    @classmethod
+    def from_lists(cls, lists: Any, *, weights: Any = None, combiner: Combiner = "sum") -> Self:
+        """Make a bag of each list of keys, or of each row of a sparse matrix.
+
+        Parameters
+        ----------
+        lists : sequence of sequences of int, column of lists, or SciPy sparse matrix
+            The lists may have any lengths, and the column may be from pandas, Polars or Arrow.
+            A missing list is an empty bag; a missing key is refused. Of a sparse matrix, the
+            stored entries' columns are the keys and their values are the weights.
+        weights : optional
+            Lists of the same lengths as `lists`, or one flat array with a weight for each key.
+        combiner : {"sum", "mean", "sqrtn"}
+
+        Examples
+        --------
+        >>> bags = Bags.from_lists([[3, 5], [], [9]], weights=[[1, 0.5], [], [2]])
+        >>> bags.keys.tolist(), bags.offsets.tolist(), bags.weights.tolist()
+        ([3, 5, 9], [0, 2, 2, 3], [1.0, 0.5, 2.0])
+        """
+        if is_sparse(lists):
+            if weights is not None:
+                raise ValueError("weights must be None for a sparse matrix: its values are those")
+            keys, offsets, weights = _read_sparse(lists)
+            return cls(keys, offsets, weights=weights, combiner=combiner)
+        keys, lengths = read_lists("lists", lists, _to_listed_keys)
+        if lengths is None:
+            raise TypeError(
+                f"lists must hold a list of keys for each bag, got single keys in shape "
+                f"{keys.shape}. Bags.from_lengths takes keys end to end."
+            )
+        if weights is not None:
+            weights, counts = read_lists("weights", weights, to_float32)
+            if counts is not None and len(counts):  # [] is also a flat array
+                _check_same_lengths(lengths, counts)
+        return cls(keys, np.append(0, lengths.cumsum()), weights=weights, combiner=combiner)
 
     def __len__(self) -> int:
         return self._batch.shape[0]
@@ -153,6 +237,53 @@ def _as_vector(name: str, values: ArrayLike) -> Int64s:
     if array.ndim != 1:
         raise ValueError(f"{name} must be 1-D, got shape {array.shape}")
     return array
+
+
+def _to_bools(name: str, array: NDArray[Any]) -> NDArray[np.bool_]:
+    if array.size and array.dtype != np.bool_:
+        raise TypeError(f"{name} must be boolean, such as keys != padding; got {array.dtype}")
+    return array.astype(bool, copy=False)
+
+
+def _kept_values(name: str, cells: Cells, kept: NDArray[np.bool_] | None) -> NDArray[Any]:
+    """Return the `kept` cells end to end. Only the others may be missing."""
+    if kept is None:
+        return cells.complete(name).reshape(-1)
+    if cells.missing is not None:
+        Cells(cells.values, cells.missing & kept).complete(name)
+    return cells.values.reshape(-1)[np.flatnonzero(kept)]
+
+
+def _to_listed_keys(name: str, array: NDArray[Any]) -> Int64s:
+    if array.size and isinstance(array.flat[0], str | bytes):
+        raise TypeError(
+            f"{name} must hold lists of integers, got {array.flat[0]!r}. Give fastemb.hash_keys "
+            "the strings end to end, and Bags.from_lengths those keys and the lists' lengths."
+        )
+    return to_int64(name, array)
+
+
+def _read_sparse(matrix: Any) -> tuple[Int64s, Int64s, NDArray[Any]]:
+    """Return a SciPy matrix's keys, offsets and weights."""
+    if matrix.ndim != 2:
+        raise ValueError(f"lists must be 2-D, a row for each bag; got shape {matrix.shape}")
+    rows = matrix.tocsr()
+    values = rows.data[: rows.nnz]
+    # The keys are a copy, since SciPy sorts a matrix's entries in place when it needs to.
+    keys = rows.indices[: rows.nnz].astype(np.int64)
+    return keys, rows.indptr, values.view(np.uint8) if values.dtype == np.bool_ else values
+
+
+def _check_same_lengths(keys: Int64s, weights: Int64s) -> None:
+    if len(weights) != len(keys):
+        raise ValueError(
+            f"weights must have a list for each of {len(keys)} bags, got {len(weights)}"
+        )
+    if (weights != keys).any():
+        bag = (weights != keys).argmax()
+        raise ValueError(
+            f"weights[{bag}] must have the length of lists[{bag}], {keys[bag]}; got {weights[bag]}"
+        )
 
 
 def _check_offsets(offsets: Int64s, keys: int) -> None:

@@ -1,14 +1,16 @@
 """Check and convert callers' input once, so that each kernel has one signature."""
 
-import itertools
+import decimal
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, MappingView, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastemb._columns import RaggedError, read_cells
 
 Int64s = NDArray[np.int64]
 Float32s = NDArray[np.float32]
@@ -69,7 +71,7 @@ def _as_float(name: str, value: Any) -> float:
         except OverflowError:
             raise ValueError(f"{name} must be finite in float32, got a huge integer") from None
     if hasattr(value, "shape"):
-        array = _as_array(name, value)
+        array = read_cells(name, value, lambda _, plain: plain).complete(name)
         if array.ndim == 0 and _is_real(array.dtype):
             return float(array)
     raise TypeError(f"{name} must be a real number, got {value!r}")
@@ -97,60 +99,88 @@ def as_keys(name: str, keys: Any) -> Int64s:
     """Return integers as a C-ordered, aligned int64 array of the same shape."""
     if type(keys) is np.ndarray and keys.dtype is _INT64 and _is_packed(keys):
         return keys
-    array = _as_array(name, keys)
-    if array.dtype.kind == "O" or isinstance(keys, list | tuple):
-        # NumPy turns [-1, 2**63] into floats and [True, 2] into integers.
-        array = _from_python_ints(name, keys, array)
+    try:
+        return read_cells(name, keys, to_int64).complete(name)
+    except RaggedError as error:
+        raise ValueError(f"{error}. fastemb.Bags.from_lists takes lists of any lengths.") from None
+
+
+def to_int64(name: str, array: NDArray[Any]) -> Int64s:
+    """`as_keys` for a plain NumPy array."""
     if array.size == 0:
         return np.empty(array.shape, np.int64)
+    if array.dtype.kind == "O":
+        array = _from_python_ints(name, array)
     if array.dtype.kind not in "iu":
-        advice = {
-            "f": " Floats merge ids above 2**53: read the column as int64 in the first place.",
-            "U": " Turn text into keys with fastemb.hash_keys.",
-        }.get(array.dtype.kind, "")
-        raise TypeError(f"{name} must be integers, got {array.dtype}.{advice}")
+        raise TypeError(f"{name} must be integers, got {array.dtype}.{_advice_for_keys(array)}")
     if array.dtype == np.uint64:
         array = array.view(np.int64)
     return np.require(array, np.int64, ("C", "A", "E"))
 
 
-def _from_python_ints(name: str, keys: Any, array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind in "iu" and not _has_bools(keys):
-        return array
-    if array.dtype.kind not in "iufO":
-        return array
-    items = np.array(keys, dtype=object).ravel().tolist()
-    for item in items:
-        if isinstance(item, float) and array.dtype.kind == "f":
-            return array
-        if isinstance(item, bool) or not isinstance(item, numbers.Integral):
-            raise TypeError(f"{name} must be integers, got {item!r}")
-        if not -(2**63) <= int(item) < 2**64:
-            raise ValueError(f"{name} must fit in 64 bits, got {item}")
-    return np.array([int(item) % 2**64 for item in items], np.uint64).reshape(array.shape)
+def _from_python_ints(name: str, objects: NDArray[Any]) -> NDArray[np.uint64]:
+    items = objects.ravel().tolist()
+    for kind in dict.fromkeys(map(type, items)):
+        if issubclass(kind, bool | np.timedelta64) or not issubclass(kind, numbers.Integral):
+            item = next(item for item in items if type(item) is kind)
+            raise TypeError(f"{name} must be integers, got {item!r}.{_advice_for_keys(item)}")
+    items = list(map(int, items))
+    for extreme in min(items), max(items):
+        if not -(2**63) <= extreme < 2**64:
+            raise ValueError(f"{name} must fit in 64 bits, got {extreme}")
+    return np.array([item % 2**64 for item in items], np.uint64).reshape(objects.shape)
 
 
-def _has_bools(items: Any) -> bool:
-    """Search nested lists a level at a time, since NumPy would make such a key 0 or 1."""
-    kinds = set(map(type, items))
-    if bool in kinds or np.bool_ in kinds:
-        return True
-    if np.ndarray in kinds and any(type(i) is np.ndarray and i.dtype == np.bool_ for i in items):
-        return True
-    if list not in kinds and tuple not in kinds:
-        return False
-    return _has_bools([*itertools.chain.from_iterable(items)])
+def _advice_for_keys(found: Any) -> str:
+    """Return the way out for an array, or a single value, that is not integers."""
+    if isinstance(found, np.ndarray):
+        found = found.max() if found.dtype.kind == "f" else found.flat[0]  # a NaN, if there is one
+    if isinstance(found, float | np.floating):
+        if math.isnan(found):
+            return (
+                " It has a missing value (NaN), and floats merge ids above 2**53: read the column "
+                "as nullable integers, such as pandas' Int64, then fill or drop what is missing."
+            )
+        return " Floats merge ids above 2**53: read the column as int64 in the first place."
+    if isinstance(found, str | bytes) or type(found).__name__ == "UUID":
+        return " Turn text into keys with fastemb.hash_keys."
+    if isinstance(found, decimal.Decimal):
+        return " Cast the column to int64."
+    if isinstance(found, Iterator | Set | MappingView):
+        return " Make a list of it first."
+    return ""
 
 
 def as_floats(name: str, values: Any) -> Float32s:
     """Return real numbers as a C-ordered, aligned float32 array of the same shape."""
     if type(values) is np.ndarray and values.dtype is _FLOAT32 and _is_packed(values):
         return values
-    array = _as_array(name, values)
+    return read_cells(name, values, to_float32).complete(name)
+
+
+def to_float32(name: str, array: NDArray[Any]) -> Float32s:
+    """`as_floats` for a plain NumPy array."""
+    if array.dtype.kind == "O":
+        array = _from_python_reals(name, array)
     if not _is_real(array.dtype):
         raise TypeError(f"{name} must be real numbers, got {array.dtype}")
     with np.errstate(over="ignore", invalid="ignore"):  # the finite check names the position
         return np.require(array, np.float32, ("C", "A", "E"))
+
+
+def _from_python_reals(name: str, objects: NDArray[Any]) -> NDArray[np.float64]:
+    for kind in dict.fromkeys(map(type, objects.flat)):
+        if issubclass(kind, np.generic):
+            is_real = kind is np.bool_ or _is_real(np.dtype(kind))
+        else:
+            is_real = issubclass(kind, numbers.Real | decimal.Decimal)
+        if not is_real:
+            item = next(item for item in objects.flat if type(item) is kind)
+            raise TypeError(f"{name} must be real numbers, got {item!r}")
+    try:
+        return objects.astype(np.float64)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite in float32, got a huge integer") from None
 
 
 def as_rows(name: str, values: Any, shape: tuple[int, ...], reason: str) -> Float32s:
@@ -182,17 +212,3 @@ def _is_packed(array: NDArray[Any]) -> bool:
 def _is_real(dtype: np.dtype[Any]) -> bool:
     # The bfloat16 and float8 types of JAX and TensorFlow have the kind "V".
     return dtype.kind in "iuf" or (dtype.kind == "V" and "float" in dtype.name)
-
-
-def _as_array(name: str, value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):  # a torch tensor
-        value = value.detach()
-        if value.is_floating_point():
-            value = value.float()
-    elif type(value).__name__ == "MaskedArray" and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries; fill or drop them first")
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        kind = ValueError if isinstance(error, ValueError) else TypeError
-        raise kind(f"{name} cannot be read as a rectangular CPU array: {error}") from error
