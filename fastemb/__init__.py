@@ -6,9 +6,8 @@ from fastemb._checkpoint import apply_delta, load, read_metadata, save
 from fastemb._collection import Collection
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._gradient_buffer import GradientBuffer
-from fastemb._hash_keys import hash_keys
+from fastemb._keys import combine_keys, hash_keys, shard_of
 from fastemb._rows import Rows
-from fastemb._sharding import shard_of
 from fastemb._table import Table
 
 __version__ = "0.1.0"
@@ -22,6 +21,7 @@ __all__ = [
     "Rows",
     "Table",
     "apply_delta",
+    "combine_keys",
     "hash_keys",
     "init",
     "load",

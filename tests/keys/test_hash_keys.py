@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -126,13 +128,14 @@ def test_pandas_columns(dtype):
     assert_array_equal(hash_keys(pd.Series([np.nan])), hash_keys([""]))
 
 
-@pytest.mark.parametrize("has_arrow", [True, False])
 @pytest.mark.parametrize("kind", ["String", "Categorical", "Binary"])
+@pytest.mark.parametrize("has_arrow", [True, False])
 def test_polars_columns(kind, has_arrow, monkeypatch):
     pl = pytest.importorskip("polars")
     column = pl.Series(WITH_GAPS).cast(getattr(pl, kind))
+    pytest.importorskip("pyarrow")
     if not has_arrow:
-        monkeypatch.setattr("fastemb._hash_keys.find_spec", lambda name: None)
+        monkeypatch.delitem(sys.modules, "pyarrow")
     twice = pl.concat([column, column], rechunk=False)
     assert_array_equal(hash_keys(twice[2:]), one_by_one(WITH_GAPS * 2)[2:])
 

@@ -3,12 +3,9 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, inline
+from fastemb._kernels.pointers import Pointer, advance, inline, move_bytes, on_stack
 
 _u = np.uint64
 _P1 = _u(0x9E3779B185EBCA87)
@@ -18,18 +15,12 @@ _P4 = _u(0x85EBCA77C2B2AE63)
 _P5 = _u(0x27D4EB2F165667C5)
 
 
-@intrinsic(prefer_literal=True)
-def _load(_: Any, data: Any, at: Any, size: Any) -> Any:
-    """Read ``size`` unaligned bytes as one number. Numba's targets are all little-endian."""
-    if not isinstance(size, types.IntegerLiteral):
-        return None
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(8 * size.literal_value)
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), word.as_pointer())
-        return builder.zext(builder.load(address, align=1), ir.IntType(64))
-
-    return types.uint64(data, types.int64, size), generate
+@inline
+def _load(data: Pointer, at: int) -> Any:
+    """Read 8 unaligned bytes as one number. Numba's targets are all little-endian."""
+    word = on_stack(_u(0))
+    move_bytes(word, advance(data, at), 8)  # compiles to one load
+    return word[0]
 
 
 @inline
@@ -46,10 +37,10 @@ def _round(lane: Any, word: Any) -> Any:
 def _hash_stripes(data: Pointer, start: int, end: int, seed: Any) -> Any:
     a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
     for at in range(start, end, 32):
-        a = _round(a, _load(data, at, 8))
-        b = _round(b, _load(data, at + 8, 8))
-        c = _round(c, _load(data, at + 16, 8))
-        d = _round(d, _load(data, at + 24, 8))
+        a = _round(a, _load(data, at))
+        b = _round(b, _load(data, at + 8))
+        c = _round(c, _load(data, at + 16))
+        d = _round(d, _load(data, at + 24))
     state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
     for lane in (a, b, c, d):
         state = (state ^ _round(_u(0), lane)) * _P1 + _P4
@@ -60,10 +51,10 @@ def _hash_stripes(data: Pointer, start: int, end: int, seed: Any) -> Any:
 def _load_tail(data: Pointer, size: int, at: int) -> Any:
     """Read 8 bytes, or as many as ``data`` still has."""
     if at + 8 <= size:
-        return _load(data, at, 8)
+        return _load(data, at)
     word = _u(0)
     for byte in range(size - at):
-        word |= _load(data, at + byte, 1) << _u(8 * byte)
+        word |= _u(data[at + byte]) << _u(8 * byte)
     return word
 
 
@@ -112,7 +103,7 @@ def hash_spans(
             state, at = _hash_stripes(data, at, tail, _u(seed)), tail
         state += _u(length)
         while at + 8 <= end:
-            state = _rotate(state ^ _round(_u(0), _load(data, at, 8)), 27) * _P1 + _P4
+            state = _rotate(state ^ _round(_u(0), _load(data, at)), 27) * _P1 + _P4
             at += 8
         if length == 0 or at < end:
             state = _hash_tail(state, _load_tail(data, size, at), end - at)
