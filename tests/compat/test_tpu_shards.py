@@ -231,3 +231,31 @@ def test_a_wrong_load_of_all_tables_changes_none(spoil, named):
 def test_a_wrong_retrieve_is_refused(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         mixed_host().retrieve_all_tpu_embedding_parameters(2, **{"shard_id": 0} | wrong)
+
+
+@pytest.mark.parametrize("positional", range(1, 5))
+def test_tensorflows_order_of_arguments(positional):
+    source, target = host_of_every_optimizer(), host_of_every_optimizer()
+    train(source, seed=0)
+    for shard_id in range(3):
+        named = {"num_tables": 8, "config": source.config, "num_shards": 3, "shard_id": shard_id}
+        first, rest = list(named.values())[:positional], dict(list(named.items())[positional:])
+        shard = source.retrieve_all_tpu_embedding_parameters(*first, **rest)
+        assert_array_equal(shard[0][1], source.retrieve_all_tpu_embedding_parameters(**named)[0][1])
+        # TensorFlow's load counts the tables itself, so it is tried with and without.
+        target.load_all_tpu_embedding_parameters(*shard, *first[shard_id % 2 :], **rest)
+    assert state_of(target) == state_of(source)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "named"),
+    [
+        ((2, "", 3, 0), ValueError, "num_tables must be 3"),
+        ((3, "x", 3, 0), ValueError, "config"),
+        ((3, "", 2, 2), ValueError, "shard_id"),
+        ((3, "", 2), TypeError, "shard_id"),
+    ],
+)
+def test_errors_in_tensorflows_order_name_the_right_argument(arguments, error, named):
+    with pytest.raises(error, match=named):
+        mixed_host().retrieve_all_tpu_embedding_parameters(*arguments)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastemb import Bags, Collection
 from fastemb._checks import check_int
+from fastemb.compat.tpu._arguments import also_in_tensorflow_order
 from fastemb.compat.tpu._config import EmbeddingConfigSpec, FeatureConfig
 from fastemb.compat.tpu._features import Feature
 from fastemb.compat.tpu._table import VocabularyTable
@@ -120,10 +121,14 @@ class TPUEmbeddingHost:
                 table.pending.clear()
             self._global_step += 1
 
+    @also_in_tensorflow_order(arrays=0)
     def retrieve_all_tpu_embedding_parameters(
         self, num_shards: int, shard_id: int, num_tables: int | None = None, config: str = ""
     ) -> AllParameters:
-        """One shard of every table: rows in ``parameters``, slots in ``auxiliary1`` onwards."""
+        """One shard of every table: rows in ``parameters``, slots in ``auxiliary1`` onwards.
+
+        TensorFlow's order, ``(num_tables, config, num_shards, shard_id)``, works too.
+        """
         self._check_layout(config, num_tables)
         result = AllParameters(*([] for _ in AllParameters._fields))
         with self._lock:
@@ -133,6 +138,7 @@ class TPUEmbeddingHost:
                     entries.append(next(arrays, np.empty((0, 0), np.float32)))
         return result
 
+    @also_in_tensorflow_order(arrays=8)
     def load_all_tpu_embedding_parameters(
         self,
         parameters: Sequence[Any],
@@ -148,7 +154,11 @@ class TPUEmbeddingHost:
         num_tables: int | None = None,
         config: str = "",
     ) -> None:
-        """The inverse of the retrieve. Every table's arrays are checked before any is loaded."""
+        """The inverse of the retrieve. Every table's arrays are checked before any is loaded.
+
+        After the arrays, TensorFlow's order, ``(config, num_shards, shard_id)``, works too, with
+        or without ``num_tables`` before it.
+        """
         self._check_layout(config, num_tables)
         given = parameters, auxiliary1, auxiliary2, auxiliary3, auxiliary4
         lists = AllParameters._make((*given, auxiliary5, auxiliary6, auxiliary7))._asdict()

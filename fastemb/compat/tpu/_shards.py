@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastemb._sharding import check_shard
+from fastemb._keys import check_shard
 
 
 def shard_range(vocabulary_size: int, strategy: str, num_shards: int, shard_id: int) -> range:
