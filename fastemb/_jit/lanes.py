@@ -13,12 +13,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from fastemb._kernels.float_mode import IS_X86
-from fastemb._kernels.pointers import LINE, call_llvm
+from fastemb._jit.cpu import IS_X86
+from fastemb._jit.internals import WORD, call_llvm
+from fastemb._jit.pointers import LINE, reach
 
 LANES = 16
 Lanes: TypeAlias = Any
-_WORD = ir.IntType(32)
+_INT32 = ir.IntType(32)
 
 
 class _LanesType(types.Type):
@@ -37,10 +38,10 @@ class _LanesModel(models.PrimitiveModel):
 _FLOATS, _BITS, _MASK = map(_LanesType, (types.float32, types.uint32, types.boolean))
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
-    empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-    first = builder.insert_element(empty, scalar, _WORD(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(_WORD, LANES)(None))
+def _repeat(builder: Any, scalar: Any, count: int = LANES) -> Any:
+    empty = ir.VectorType(scalar.type, count)(ir.Undefined)
+    first = builder.insert_element(empty, scalar, _INT32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)(None))
 
 
 def _lanes_among(*kinds: Any) -> Any:
@@ -116,8 +117,18 @@ def fill(_: Any, value: Any) -> Any:
     return _FLOATS(types.float32), generate
 
 
+@intrinsic
+def fill_bits(_: Any, value: Any) -> Any:
+    """Return integer lanes that all hold the low 32 bits of `value`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _repeat(builder, arguments[0])
+
+    return _BITS(types.uint32), generate
+
+
 def _lane_numbers() -> Any:
-    return ir.VectorType(_WORD, LANES)([_WORD(lane) for lane in range(LANES)])
+    return ir.VectorType(_INT32, LANES)([_INT32(lane) for lane in range(LANES)])
 
 
 @intrinsic
@@ -140,9 +151,20 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
 def count_true(_: Any, mask: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         bits = builder.bitcast(arguments[0], ir.IntType(LANES))
-        return builder.zext(builder.ctpop(bits), ir.IntType(64))
+        return builder.zext(builder.ctpop(bits), WORD)
 
     return types.int64(_MASK), generate
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, term: Any) -> Any:
+    """Return ``left * right + term``, fused where the CPU can: so the bits depend on the CPU."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = _widen(context, builder, signature.args, arguments, _FLOATS)
+        return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", operands[0].type, *operands)
+
+    return _FLOATS(left, right, term), generate
 
 
 @intrinsic
@@ -152,52 +174,67 @@ def add_lanes(_: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         total, half = arguments[0], LANES // 2
         while half:
-            picks = ir.VectorType(_WORD, LANES)([_WORD(lane ^ half) for lane in range(LANES)])
+            picks = ir.VectorType(_INT32, LANES)([_INT32(lane ^ half) for lane in range(LANES)])
             total = builder.fadd(total, builder.shuffle_vector(total, total, picks))
             half //= 2
-        return builder.extract_element(total, _WORD(0))
+        return builder.extract_element(total, _INT32(0))
 
     return types.float32(_FLOATS), generate
 
 
-def _access(builder: Any, pointer: Any, column: Any, width: Any, value: Any = None) -> Any:
-    """Emit a load or, given `value`, a store that touches nothing at or past `width`."""
-    element = pointer.type.pointee
-    vector = ir.VectorType(element, LANES)
-    address = builder.bitcast(builder.gep(pointer, [column]), vector.as_pointer())
-    left = builder.sub(width, column)
+def _access(context: Any, builder: Any, kind: Any, operands: Any, value: Any = None) -> Any:
+    """Emit a load or, given `value`, a store that touches nothing at or past the width."""
+    (pointer, column, width), element = operands[:3], context.get_value_type(kind.dtype)
+    vector, item, left = ir.VectorType(element, LANES), WORD(kind.item_size), builder.sub(width, column)
+    is_whole = builder.icmp_signed(">=", left, WORD(LANES))
+    length = builder.mul(builder.select(is_whole, WORD(LANES), left), item)
+    address = reach(builder, pointer, builder.mul(column, item), length)
+    address = builder.bitcast(address, vector.as_pointer())
     suffix = f"v{LANES}{element.intrinsic_name}.p0"
     result = cgutils.alloca_once(builder, vector)
-    with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES))) as (whole, part):
+    with builder.if_else(is_whole) as (whole, part):
         with whole:
             if value is None:
                 builder.store(builder.load(address, align=1), result)
             else:
                 builder.store(value, address, align=1)
         with part:
-            limit = _repeat(builder, builder.trunc(left, _WORD))
+            limit = _repeat(builder, builder.trunc(left, _INT32))
             mask = builder.icmp_signed("<", _lane_numbers(), limit)
             if value is None:
-                operands = (address, _WORD(1), mask, vector(None))
-                loaded = call_llvm(builder, f"llvm.masked.load.{suffix}", vector, *operands)
+                masked = (address, _INT32(1), mask, vector(None))
+                loaded = call_llvm(builder, f"llvm.masked.load.{suffix}", vector, *masked)
                 builder.store(loaded, result)
             else:
-                operands = (value, address, _WORD(1), mask)
-                call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), *operands)
+                masked = (value, address, _INT32(1), mask)
+                call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), *masked)
     return builder.load(result)
 
 
 @intrinsic
 def load(_: Any, pointer: Any, column: Any, width: Any) -> Any:
-    """Read float32, uint32 or uint16 lanes from `column` on; those past `width` are zero."""
+    """Read float32 or unsigned lanes from `column` on; those past `width` are zero."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lanes = _access(builder, *arguments)
-        narrow = pointer.dtype == types.uint16
-        return builder.zext(lanes, ir.VectorType(_WORD, LANES)) if narrow else lanes
+        lanes = _access(context, builder, pointer, arguments)
+        is_narrow = pointer.item_size < 4
+        return builder.zext(lanes, ir.VectorType(_INT32, LANES)) if is_narrow else lanes
 
     lanes = _FLOATS if pointer.dtype == types.float32 else _BITS
     return lanes(pointer, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, pointer: Any, column: Any, width: Any, lanes: Any) -> Any:
+    """Write `lanes` from `column` on, up to `width`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        value = arguments[3]
+        if pointer.item_size < 4:
+            value = builder.trunc(value, ir.VectorType(ir.IntType(8 * pointer.item_size), LANES))
+        _access(context, builder, pointer, arguments, value)
+
+    return types.void(pointer, types.intp, types.intp, lanes), generate
 
 
 @intrinsic
@@ -205,10 +242,10 @@ def stream(_: Any, pointer: Any, column: Any, lanes: Any) -> Any:
     """Write float lanes to one whole cache line, past the caches. `end_streams` must follow."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.gep(arguments[0], [arguments[1]])
+        address = reach(builder, arguments[0], builder.mul(arguments[1], WORD(4)), WORD(LINE))
         vector = builder.bitcast(address, arguments[2].type.as_pointer())
         write = builder.store(arguments[2], vector, align=LINE)
-        write.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+        write.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     return types.void(pointer, types.intp, lanes), generate
 
@@ -223,13 +260,13 @@ def end_streams(_: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, pointer: Any, column: Any, width: Any, lanes: Any) -> Any:
-    """Write `lanes` from `column` on, up to `width`."""
+def equal_words(_: Any, line: Any, word: Any) -> Any:
+    """Compare the eight int64 of a cache line with `word`, giving one bit each."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        value = arguments[3]
-        if pointer.dtype == types.uint16:
-            value = builder.trunc(value, ir.VectorType(ir.IntType(16), LANES))
-        _access(builder, arguments[0], arguments[1], arguments[2], value)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, address = ir.VectorType(WORD, 8), reach(builder, arguments[0], WORD(0), WORD(LINE))
+        fields = builder.load(builder.bitcast(address, vector.as_pointer()), align=LINE)
+        equal = builder.icmp_signed("==", fields, _repeat(builder, arguments[1], 8))
+        return builder.zext(builder.bitcast(equal, ir.IntType(8)), WORD)
 
-    return types.void(pointer, types.intp, types.intp, lanes), generate
+    return types.int64(line, types.int64), generate

@@ -1,0 +1,110 @@
+"""Kernels: native functions that Python can call too.
+
+The first parameter says how. With a `Crew` the kernel leads a call, and with a `Task` it is one
+phase over a range of items; Python calls either with a number of threads in its place::
+
+    @kernel
+    def double(task: Task, values: FloatPtr) -> None:
+        for i in range(task.first, task.last):
+            values[i] *= 2
+
+    double.over(len(values), threads_for(len(values)), values)   # from Python
+    share(crew, double, count, GRAIN, values)                    # from a kernel
+
+Python passes a pointer as a C-ordered array, or None. Kernels trust their arguments, never raise,
+and run without the GIL.
+"""
+
+import ctypes
+import functools
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastemb._jit.compiling import Native
+from fastemb._jit.crew import MAX_WORDS, Crew, entry, pool, share_words
+from fastemb._jit.pointers import CHECKED, PointerType, out_of_bounds
+from fastemb._jit.structs import Action, StructType, words_of
+
+GRAIN = 1024
+"""Keys that are worth a task, each of which starts with nothing prefetched."""
+
+_BYTES_DATA = bytes.__basicsize__ - 1  # from a bytes object's address to its contents
+
+
+@functools.cache
+def _packer(words: int) -> Callable[..., bytes]:
+    """Return the function that packs a `Launch` with so many arguments."""
+    return struct.Struct(f"{3 + words}q{8 * (MAX_WORDS - words)}x").pack
+
+
+@functools.cache
+def _enter() -> Callable[[bytes], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(entry.address)
+
+
+def check_bounds() -> None:
+    if out_of_bounds[0]:
+        out_of_bounds[0] = 0
+        raise IndexError("a kernel reached outside its arrays")
+
+
+class Kernel(Native):
+    def __call__(self, *arguments: Any) -> int:
+        """Run it. A kernel that leads a crew takes the number of threads first."""
+        result: Any = self.action(*arguments)()
+        check_bounds()
+        return result
+
+    def action(self, *arguments: Any) -> Action:
+        """Compile now, and return the call for `at_once`."""
+        leads = self.parameters[0] == StructType(Crew)
+        words = _as_words(self.parameters[leads:], arguments[leads:])
+        return _bind(self, arguments[0] if leads else 0, [0] * leads + words, arguments)
+
+    def over(self, count: int, threads: int, *arguments: Any, grain: int = GRAIN) -> None:
+        """Run a kernel that takes a `Task` over `count` items."""
+        words = _as_words(self.parameters[1:], arguments)
+        packed = struct.pack(f"{len(words)}q{8 * (MAX_WORDS - len(words))}x", *words)
+        phase = [0, self.address, count, grain, id(packed) + _BYTES_DATA]
+        _bind(share_words, threads, phase, None)()
+        check_bounds()
+
+    def for_packed_structs(self) -> Callable[[int, bytes, int], int]:
+        """Return the quickest way to call a kernel of ``(crew, structs: BytePtr, count: int)``."""
+        pack, enter, address, threads_at = _packer(3 + CHECKED), _enter(), self.address, pool.address
+
+        def run(threads: int, structs: bytes, count: int) -> int:
+            return enter(pack(address, threads, threads_at, 0, id(structs) + _BYTES_DATA, count))
+
+        def run_checked(threads: int, structs: bytes, count: int) -> int:
+            pointer = id(structs) + _BYTES_DATA, len(structs)
+            result = enter(pack(address, threads, threads_at, 0, *pointer, count))
+            check_bounds()
+            return result
+
+        return run_checked if CHECKED else run
+
+
+def _as_words(kinds: Sequence[Any], arguments: Sequence[Any]) -> list[int]:
+    words: list[int] = []
+    for kind, argument in zip(kinds, arguments, strict=True):
+        if isinstance(kind, PointerType):
+            words += words_of(argument, kind)[: 1 + CHECKED]
+        elif isinstance(kind, StructType):
+            words.append(0 if argument is None else argument.address)
+        else:
+            words.append(operator.index(argument))
+    return words
+
+
+def _bind(kernel: Native, threads: int, words: list[int], arguments: Any) -> Action:
+    launch = _packer(len(words))(kernel.address, threads, pool.address, *words)
+    action = functools.partial(_enter(), launch)
+    vars(action)["arguments"] = arguments  # the launch holds only their addresses
+    return action
+
+
+def kernel(body: Callable[..., Any]) -> Kernel:
+    return Kernel(body)
