@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastemb._checkpoint.format.draft import Draft
-from fastemb._checkpoint.format.manifest import check_folder, read_manifest
+from fastemb._checkpoint.format.manifest import read_manifest
+from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.deltas import apply_shard_delta
 from fastemb._checkpoint.live.load import load_mapped, load_shard
 from fastemb._checkpoint.live.named_tables import take_apart
@@ -17,19 +18,29 @@ Path = str | os.PathLike[str]
 
 
 def save(
-    obj: Any, path: Path, *, base: Path | None = None, metadata: Mapping[str, Any] | None = None
+    obj: Any,
+    path: Path,
+    *,
+    base: Path | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a `Table`, `Collection` or Ray handle to the folder `path`, atomically and durably.
+    """Write a checkpoint, atomically and durably.
 
-    The checkpoint holds one whole step, even while other threads train. It replaces a checkpoint
-    at `path`, but nothing else.
+    The checkpoint holds one whole step, even while other threads train.
 
     Parameters
     ----------
-    base : path or None
+    obj : Table, Collection or Ray handle
+        What to save.
+    path : path or URL
+        The folder to write. A checkpoint there is replaced, but nothing else is.
+    base : path, URL or None
         A checkpoint that `obj` was saved to or loaded from. Only what has changed since is written.
     metadata : dict or None
         Anything that JSON can hold, for `read_metadata`.
+    storage_options : dict or None
+        For a URL, the arguments of its fsspec file system, such as credentials.
 
     Examples
     --------
@@ -41,42 +52,120 @@ def save(
     ...     fastemb.load(folder).lookup([7]).tolist()
     [[1.0, 2.0]]
     """
+    options = _given(storage_options=storage_options)
     if hasattr(type(obj), "_save_checkpoint"):
-        obj._save_checkpoint(path, base=base, metadata=metadata)
+        obj._save_checkpoint(path, base=base, metadata=metadata, **options)
         return
     take_apart(obj)  # refuses other types before any folder is made
-    with Draft(path, base=base, metadata=metadata) as draft:
+    with Draft(path, base=base, metadata=metadata, **options) as draft:
         draft.publish([write_shard(obj, draft.job, 0, 1)])
 
 
-def load(path: Path, *, mmap: bool = False, optimizers: Iterable[type[Optimizer]] = ()) -> Any:
-    """Return the `Table` or `Collection` saved at `path`, following a delta's chain.
+def load(
+    path: Path,
+    *,
+    mmap: bool = False,
+    optimizers: Iterable[type[Optimizer]] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Read a checkpoint, following a delta's chain.
 
     Parameters
     ----------
+    path : path or URL
+        The checkpoint's folder.
     mmap : bool
-        Map the files instead of reading them. The result is read-only and shares its memory with
+        Map local files instead of reading them. The result is read-only and shares its memory with
         other processes. Sizes are checked, but not the rows' checksums.
     optimizers : classes
         The custom optimizer classes that the checkpoint uses, matched by name.
+    storage_options : dict or None
+        As for `save`.
+
+    Returns
+    -------
+    Table or Collection
+        Whichever was saved. That of a serving checkpoint is read-only.
+
+    Examples
+    --------
+    >>> import tempfile, fastemb
+    >>> table = fastemb.Table(2)
+    >>> table.assign([7], [[1, 2]])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fastemb.save(table, folder)
+    ...     fastemb.load(folder, mmap=True).keys().tolist()
+    [7]
     """
     if check_bool("mmap", mmap):
-        return load_mapped(path, optimizers=optimizers)
-    return load_shard(path, 0, 1, optimizers=optimizers)
+        return load_mapped(path, optimizers=optimizers, storage_options=storage_options)
+    return load_shard(path, 0, 1, optimizers=optimizers, storage_options=storage_options)
 
 
-def apply_delta(obj: Any, path: Path, *, optimizers: Iterable[type[Optimizer]] = ()) -> None:
-    """Bring `obj` from a delta's base to the delta at `path`.
+def apply_delta(
+    obj: Any,
+    path: Path,
+    *,
+    optimizers: Iterable[type[Optimizer]] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Bring a copy from a delta's base to the delta.
 
-    Lookups in other threads see it before or after, never between. `optimizers` is needed only
-    if the delta changes to a custom optimizer class.
+    Lookups in other threads see it before or after, never between.
+
+    Parameters
+    ----------
+    obj : Table, Collection or Ray handle
+        It must be at the delta's base, and unchanged since.
+    path : path or URL
+        The delta's folder.
+    optimizers : classes
+        Needed only if the delta changes to a custom optimizer class.
+    storage_options : dict or None
+        As for `save`.
+
+    Examples
+    --------
+    >>> import tempfile, fastemb
+    >>> table = fastemb.Table(2)
+    >>> with tempfile.TemporaryDirectory() as run:
+    ...     fastemb.save(table, f"{run}/full")
+    ...     replica = fastemb.load(f"{run}/full")
+    ...     table.assign([7], [[1, 2]])
+    ...     fastemb.save(table, f"{run}/delta", base=f"{run}/full")
+    ...     fastemb.apply_delta(replica, f"{run}/delta")
+    >>> replica.lookup([7]).tolist()
+    [[1.0, 2.0]]
     """
+    options = _given(storage_options=storage_options)
     if hasattr(type(obj), "_apply_delta"):
-        obj._apply_delta(path, optimizers=optimizers)
+        obj._apply_delta(path, optimizers=optimizers, **options)
     else:
-        apply_shard_delta(obj, path, 0, 1, optimizers=optimizers)
+        apply_shard_delta(obj, path, 0, 1, optimizers=optimizers, **options)
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    """Return the `metadata` that was saved at `path`, or an empty dict. No rows are read."""
-    return read_manifest(check_folder("path", path)).metadata
+def read_metadata(
+    path: Path, *, storage_options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return the `metadata` that a checkpoint was saved with, or an empty dict. No rows are read.
+
+    Parameters
+    ----------
+    path : path or URL
+        The checkpoint's folder.
+    storage_options : dict or None
+        As for `save`.
+
+    Examples
+    --------
+    >>> import tempfile, fastemb
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fastemb.save(fastemb.Table(2), folder, metadata={"epoch": 3})
+    ...     fastemb.read_metadata(folder)
+    {'epoch': 3}
+    """
+    return read_manifest(locate("path", path, storage_options)).metadata
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

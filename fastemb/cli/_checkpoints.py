@@ -5,7 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastemb._checkpoint.tools.export import export
+from fastemb._checkpoint.format.row_formats import ROW_FORMATS
+from fastemb._checkpoint.tools.export import WRITERS, export
 from fastemb._checkpoint.tools.inspect import inspect
 from fastemb._checkpoint.tools.reshard import MAX_SHARDS, reshard
 from fastemb.cli import _flags
@@ -17,7 +18,9 @@ def add_commands(commands: Any) -> None:
     def command(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> Any:
         parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         parser.set_defaults(run=run)
-        parser.add_argument("path", type=_flags.path, metavar="PATH", help="a checkpoint's folder")
+        parser.add_argument(
+            "path", type=_flags.path, metavar="PATH", help="a checkpoint's folder or URL"
+        )
         return parser.add_argument
 
     add = command("inspect", "describe a checkpoint", _inspect)
@@ -31,6 +34,12 @@ def add_commands(commands: Any) -> None:
 
     add = command("export", "write a checkpoint's keys and rows, without slots", _export)
     add("output", type=_flags.path, metavar="OUTPUT", help="a .npz or .safetensors file to write")
+    add(
+        "--serving",
+        choices=ROW_FORMATS,
+        metavar="FORMAT",
+        help=f"write a serving checkpoint to the folder OUTPUT: {', '.join(ROW_FORMATS)}",
+    )
     add("--table", metavar="NAME", help="one table of a collection (default: all)")
 
 
@@ -39,7 +48,14 @@ def _reshard(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    export(args.path, args.output, args.table)
+    if args.serving is None:
+        export(args.path, args.output, args.table)
+    elif args.table is not None:
+        raise ValueError("--serving writes every table, so that deltas apply; leave out --table")
+    elif args.output.lower().endswith(tuple(WRITERS)):
+        raise ValueError(f"--serving writes a folder, not a file such as {args.output}")
+    else:
+        reshard(args.path, args.output, serving=args.serving)
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -49,8 +65,9 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     bases, shards = summary["bases"], summary["num_shards"]
+    serving = f" for serving in {summary['serving']}" if summary["serving"] else ""
     yield (
-        f"{summary['path']}: {'delta' if bases else 'full checkpoint'}, format "
+        f"{summary['path']}: {'delta' if bases else 'full checkpoint'}{serving}, format "
         f"{summary['version']}, {shards} shard{'s' * (shards > 1)}, {_size(summary['bytes'])}"
     )
     if bases:
@@ -61,7 +78,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         shown = name if name.isprintable() else ascii(name)
         numbers = [f"{table[key]:,}" for key in (*counts, "dim")]
         classes = _classes(table, "optimizer"), _classes(table, "admission", "eviction")
-        rows.append([shown, *numbers, table["dtype"], *classes, _size(table["bytes"])])
+        dtype = summary["serving"] or table["dtype"]
+        rows.append([shown, *numbers, dtype, *classes, _size(table["bytes"])])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

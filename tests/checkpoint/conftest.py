@@ -1,6 +1,7 @@
 import pytest
 
 from fastemb._checkpoint.format import chain, merge
+from fastemb._checkpoint.format.storage import LocalPath, Url
 from fastemb._checkpoint.live import listing, save, workers
 from fastemb._checkpoint.tools import reshard
 
@@ -16,7 +17,9 @@ def tiny_buffers(monkeypatch):
     monkeypatch.setattr(listing, "_RANGE_KEYS", 16)
     monkeypatch.setattr(listing, "_SLICE_BITS", 2)
     monkeypatch.setattr(listing, "_SAMPLE", 20)
-    monkeypatch.setattr(workers, "_JOB_BYTES", 400)
+    monkeypatch.setattr(LocalPath, "piece_bytes", 400)
+    monkeypatch.setattr(Url, "piece_bytes", 400)
+    monkeypatch.setattr(merge, "_LEAST_BYTES", 1)
     monkeypatch.setattr(workers, "_WORTH_THREADS", 0)
     monkeypatch.setattr(merge, "_MOST_KEYS", 24)
     for module in (chain, reshard, save):

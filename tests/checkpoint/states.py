@@ -98,9 +98,11 @@ def edit_manifest(folder, edit):
     path.write_bytes(seal(record))
 
 
-def run_in_new_process(function):
+def run_in_new_process(function, prefix=(), status=0):
     code = f"from {function.__module__} import {function.__name__} as f; f()"
     environment = os.environ | {"PYTHONPATH": str(_ROOT)}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", code], env=environment, capture_output=True
+    )
+    assert done.returncode == status, done.stderr.decode()
     return done.stdout.decode()

@@ -1,12 +1,18 @@
 """Saves that die, fail or race leave the old checkpoint or the new one."""
 
+import _thread
 import errno
+import fcntl
 import itertools
 import os
 import resource
 import shutil
 import signal
+import stat
+import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +21,8 @@ import pytest
 
 import fastemb
 from fastemb import CheckpointError
-from fastemb._checkpoint.live import load as loading
+from fastemb._checkpoint.format.storage import LocalPath, files
+from fastemb.cli import main
 from tests.checkpoint.states import (
     DIM,
     files_in,
@@ -178,16 +185,153 @@ def test_saves_that_race_for_one_path_all_succeed_and_one_wins():
     assert os.listdir() == ["saved"] and len(os.listdir("saved")) == 2
 
 
-@pytest.mark.parametrize("mmap", [False, True])
-def test_a_load_that_a_save_overtakes_gets_the_new_checkpoint(mmap, monkeypatch):
-    table, follow = new_table(), loading.follow
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: fastemb.load("saved").keys(),
+        lambda: fastemb.load("saved", mmap=True).keys(),
+        lambda: main(["reshard", "saved", "copy"]) or fastemb.load("copy").keys(),
+        lambda: main(["export", "saved", "copy.npz"]) or dict(np.load("copy.npz"))["keys"],
+    ],
+)
+def test_a_reader_that_a_save_overtakes_gets_the_new_checkpoint(read, monkeypatch):
+    table, real_open = new_table(), LocalPath.open
     fastemb.save(table, "saved")
 
-    def overtaken(manifest):
-        monkeypatch.setattr(loading, "follow", follow)
-        fastemb.save(train(table), "saved")
-        return follow(manifest)
+    def overtaken(path):
+        monkeypatch.setattr(LocalPath, "open", real_open)
+        table.assign([777], np.ones((1, DIM)))
+        fastemb.save(table, "saved")
+        return real_open(path)
 
-    monkeypatch.setattr(loading, "follow", overtaken)
-    assert state(fastemb.load("saved", mmap=mmap)) == state(table)
-    assert table.step == 4
+    monkeypatch.setattr(LocalPath, "open", overtaken)
+    assert 777 in read()
+
+
+def test_a_save_on_another_machine_leaves_a_running_one_alone(monkeypatch):
+    """On NFS, only the lock of a regular file reaches other machines."""
+    table, flock, publish = new_table(), fcntl.flock, LocalPath.publish
+
+    def nfs_flock(file, operation):
+        if stat.S_ISREG(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
+            flock(file, operation)
+
+    def after_the_other(*arguments):
+        monkeypatch.setattr(LocalPath, "publish", publish)
+        fastemb.save(new_table(1), "saved")
+        publish(*arguments)
+
+    fastemb.save(table, "saved")
+    monkeypatch.setattr(fcntl, "flock", nfs_flock)
+    monkeypatch.setattr(LocalPath, "publish", after_the_other)
+    fastemb.save(table, "saved")
+    assert state(fastemb.load("saved")) == state(table) and len(os.listdir("saved")) == 2
+
+
+def test_with_no_locks_at_all_a_save_never_deletes_the_files_of_another(monkeypatch):
+    table, replace = new_table(), os.replace
+
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def after_the_other(*arguments):
+        monkeypatch.setattr(os, "replace", replace)
+        fastemb.save(new_table(1), "saved")
+        replace(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    fastemb.save(table, "saved")
+    monkeypatch.setattr(os, "replace", after_the_other)
+    fastemb.save(table, "saved")
+    assert state(fastemb.load("saved")) == state(table)
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_on_macos_every_flush_empties_the_drives_cache(supported, monkeypatch):
+    flushed = set()
+
+    def full_flush(descriptor, command):
+        assert command == 51
+        flushed.add(os.fstat(descriptor).st_ino)
+        if not supported:
+            raise OSError(errno.ENOTSUP, "not on this file system")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_flush)
+    fastemb.save(new_table(), "saved")
+    assert flushed == {path.stat().st_ino for path in (Path(), Path("saved"), *files_in("saved"))}
+
+
+def test_on_windows_the_error_names_the_limit(monkeypatch):
+    fastemb.save(new_table(), "saved")
+    monkeypatch.setattr(files, "fcntl", None)
+    for attempt in (lambda: fastemb.save(new_table(), "new"), lambda: fastemb.load("saved")):
+        with pytest.raises(CheckpointError, match=r"need a POSIX system.*Windows"):
+            attempt()
+    assert os.listdir() == ["saved"] and fastemb.read_metadata("saved") == {}
+
+
+@pytest.mark.parametrize("error", [None, MemoryError, RuntimeError])
+def test_threads_that_cannot_start_or_die_as_they_do_are_not_needed(
+    error, tiny_buffers, monkeypatch
+):
+    table, attempts = new_table(), []
+
+    def start(*arguments):
+        attempts.append(arguments)
+        if error:
+            raise error
+
+    monkeypatch.setattr(_thread, "start_new_thread", start)
+    fastemb.save(table, "saved")
+    assert state(fastemb.load("saved")) == state(table) and attempts
+
+
+def fork_while_saving_and_training():
+    table, row = fastemb.Table(16, optimizer=fastemb.optim.SGD(0.1)), np.ones((1, 16))
+    table.assign(np.arange(150_000), np.zeros((150_000, 16)))  # enough for a save to use threads
+    saves = []
+
+    def forever(work):
+        work()
+        loop = lambda: [work() for _ in itertools.count()]  # noqa: E731
+        threading.Thread(target=loop, daemon=True).start()
+
+    forever(lambda: (table.apply_gradients([1], row), time.sleep(0.001)))
+    forever(lambda: saves.append(fastemb.save(table, "saved")))
+    while len(saves) < 10:
+        signal.alarm(120)
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+    os._exit(0)
+
+
+def test_forks_saves_and_steps_all_go_on_together():
+    run_in_new_process(fork_while_saving_and_training)
+    assert fastemb.load("saved").step > 1
+
+
+def fill_a_disk():
+    table = new_table()
+    fastemb.save(table, "disk/saved")
+    old, names = state(table), files_in("disk/saved")
+    table.assign(np.arange(1000, 100_000), np.ones((99_000, DIM)))
+    for path in ("disk/saved", "disk/new"):
+        with pytest.raises(CheckpointError, match="No space left") as caught:
+            fastemb.save(table, path)
+        assert caught.value.errno == errno.ENOSPC
+    assert (state(fastemb.load("disk/saved")), files_in("disk/saved")) == (old, names)
+    assert os.listdir("disk") == ["saved"]
+    table.remove(np.arange(2000, 100_000))
+    fastemb.save(table, "disk/delta", base="disk/saved")
+    assert state(fastemb.load("disk/delta")) == state(table)
+
+
+def test_a_really_full_disk():
+    os.mkdir("disk")
+    mount = 'mount -t tmpfs -o size=1m tmpfs disk && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    run_in_new_process(fill_a_disk, prefix)

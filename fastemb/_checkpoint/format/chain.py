@@ -1,13 +1,13 @@
 """A checkpoint with the links that it rests on, back to a full one."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from fastemb._checkpoint.format.manifest import Manifest, SavedTable, read_manifest
 from fastemb._checkpoint.format.parts import WHOLE, Part, Shard
 from fastemb._checkpoint.format.spec import ROWS, Spec
+from fastemb._checkpoint.format.storage.location import Location
 from fastemb._errors import CheckpointError
 
 _MOST_OPEN = 128  # further files are opened for each read
@@ -70,7 +70,7 @@ def follow(manifest: Manifest) -> list[Manifest]:
     chain, seen = [manifest], {manifest.id}
     while (base := (delta := chain[-1]).base) is not None:
         try:
-            found = read_manifest(os.path.realpath(os.path.join(delta.folder, base.path)))
+            found = read_manifest(delta.folder.resolve(base.path))
         except CheckpointError as error:
             raise CheckpointError(f"{delta.folder} is a delta, but its base {error}") from None
         if found.id != base.id or found.id in seen:
@@ -87,6 +87,10 @@ def follow(manifest: Manifest) -> list[Manifest]:
 def _check_link(delta: Manifest, base: Manifest) -> None:
     if delta.tables.keys() != base.tables.keys():
         raise CheckpointError(f"{delta.path}: its tables are not those of its base")
+    if delta.serving != base.serving:
+        raise CheckpointError(
+            f"{delta.path}: it has serving={delta.serving!r}, but its base has {base.serving!r}"
+        )
     for name, table in delta.tables.items():
         if not _can_follow(table, base.tables[name]):
             raise CheckpointError(f"{delta.path}: the table {name!r} does not fit its base")
@@ -134,7 +138,7 @@ def _link(manifest: Manifest, name: str) -> Link:
     return Link(manifest, saved, parts)
 
 
-def read_latest(folder: str, read: Callable[[Manifest], _Result]) -> _Result:
+def read_latest(folder: Location, read: Callable[[Manifest], _Result]) -> _Result:
     """Call `read`, and again if it failed because a save replaced the checkpoint meanwhile."""
     manifest = read_manifest(folder)
     for _ in range(_ATTEMPTS):

@@ -2,21 +2,21 @@
 
 import contextlib
 import dataclasses
-import os
 import secrets
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fastemb._checkpoint.format import folders
 from fastemb._checkpoint.format.chain import follow
 from fastemb._checkpoint.format.json_codec import Json, check_metadata
 from fastemb._checkpoint.format.manifest import (
     Base,
     Manifest,
     SavedTable,
-    check_folder,
     read_manifest,
 )
+from fastemb._checkpoint.format.spec import check_serving
+from fastemb._checkpoint.format.storage import locate
+from fastemb._checkpoint.format.storage.location import MANIFEST, Location, Staging
 from fastemb._errors import CheckpointError
 
 
@@ -24,18 +24,23 @@ from fastemb._errors import CheckpointError
 class Job:
     """What a process needs to write its shard."""
 
-    staging: str
+    staging: Staging
     id: str
-    base: str | None  # an absolute path
+    base: Location | None
     base_id: str | None
+    serving: str | None
 
     def file_name(self, table_number: int, shard_id: int) -> str:
-        return f"{table_number:03}-{shard_id:03}-{self.staging[-16:]}.safetensors"
+        return f"{table_number:03}-{shard_id:03}-{self.staging.token}.safetensors"
 
 
 def report(features: dict[str, str] | None, tables: dict[str, SavedTable]) -> Json:
     """Describe some shards' files for `Draft.publish`."""
-    return {"features": features, "tables": {n: table.to_json() for n, table in tables.items()}}
+    return {
+        "features": features,
+        "serving": next(iter(tables.values())).spec.serving,
+        "tables": {name: table.to_json() for name, table in tables.items()},
+    }
 
 
 class Draft:
@@ -47,30 +52,61 @@ class Draft:
     job: Job
 
     def __init__(
-        self, path: Any, *, base: Any = None, metadata: Any = None, checkpoint_id: str | None = None
+        self,
+        path: Any,
+        *,
+        base: Any = None,
+        metadata: Any = None,
+        serving: Any = None,
+        storage_options: Any = None,
+        checkpoint_id: str | None = None,
     ) -> None:
-        self._path, self._metadata = check_folder("path", path), check_metadata(metadata)
-        self._base = None if base is None else read_manifest(check_folder("base", base))
-        if self._base is not None and self._path in [link.folder for link in follow(self._base)]:
+        self._path = locate("path", path, storage_options)
+        self._metadata, self._serving = check_metadata(metadata), check_serving(serving)
+        self._base: Base | None = None
+        self._base_folder = None if base is None else locate("base", base, storage_options)
+        if self._base_folder is not None:
+            self._base = self._link_to(self._base_folder)
+        self._path.check_target()
+        self._id = secrets.token_hex(16) if checkpoint_id is None else checkpoint_id
+        self._cleanup = contextlib.ExitStack()
+
+    def _link_to(self, folder: Location) -> Base:
+        if (relative := self._path.path_to(folder)) is None:
+            raise ValueError(
+                f"base must be in the same file system or bucket as path, since a delta records "
+                f"the way to it; got {folder} and {self._path}"
+            )
+        base = read_manifest(folder)
+        if base.serving != self._serving:
+            raise CheckpointError(
+                f"{folder} has serving={base.serving!r}, and a delta on it must give the same; "
+                f"got serving={self._serving!r}"
+            )
+        # Only a folder that has a manifest can be a link, so a new one costs no walk of the chain.
+        is_taken = (self._path / MANIFEST).read(1) is not None
+        if is_taken and self._path in [link.folder for link in follow(base)]:
             raise CheckpointError(
                 f"{self._path} is in the chain of base, so the delta would replace a checkpoint "
                 "that it needs; save it to another folder"
             )
-        folders.check_target(self._path)
-        self._id = secrets.token_hex(16) if checkpoint_id is None else checkpoint_id
-        self._cleanup = contextlib.ExitStack()
+        return Base(relative, base.id)
 
     def __enter__(self) -> Self:
-        staging, base = self._cleanup.enter_context(folders.staging_folder(self._path)), self._base
-        self.job = Job(staging, self._id, *((base.folder, base.id) if base else (None, None)))
+        staging = self._cleanup.enter_context(self._path.stage())
+        base_id = self._base.id if self._base else None
+        self.job = Job(staging, self._id, self._base_folder, base_id, self._serving)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)
 
     def publish(self, reports: Sequence[Json]) -> None:
         """Write the manifest from the shards' reports, in order, and put it all in place."""
-        shards = [{n: SavedTable.from_json(t) for n, t in r["tables"].items()} for r in reports]
+        shards = [
+            {n: SavedTable.from_json(t, r["serving"]) for n, t in r["tables"].items()}
+            for r in reports
+        ]
         specs = [{name: table.spec for name, table in shard.items()} for shard in shards]
         for number, found in enumerate(specs):
             if found != specs[0]:
@@ -82,8 +118,6 @@ class Draft:
             name: SavedTable(spec, [entry for shard in shards for entry in shard[name].shards])
             for name, spec in specs[0].items()
         }
-        base, features = None, reports[0]["features"]
-        if self._base is not None:
-            base = Base(os.path.relpath(self._base.folder, self._path), self._base.id)
-        manifest = Manifest(self._path, self._id, base, features, tables, self._metadata)
-        folders.publish(self.job.staging, self._path, manifest.files, manifest.to_bytes())
+        features = reports[0]["features"]
+        manifest = Manifest(self._path, self._id, self._base, features, tables, self._metadata)
+        self._path.publish(self.job.staging, manifest.files, manifest.to_bytes())

@@ -1,66 +1,28 @@
 """Read and write manifest.json. docs/format.md specifies it."""
 
-import contextlib
 import dataclasses
-import io
 import json
 import os
-import re
 import reprlib
-import stat
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from fastemb._checkpoint.format.json_codec import Json, count, member
-from fastemb._checkpoint.format.spec import Spec
+from fastemb._checkpoint.format.spec import Spec, check_serving
+from fastemb._checkpoint.format.storage.location import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    PART_NAME,
+    Location,
+)
 from fastemb._errors import CheckpointError
 
-VERSION = 1
-FILE_NAME = "manifest.json"
-OPENING = b'{\n "format": "fastemb",'
-PART_NAME = re.compile(r"[0-9]{3,9}-[0-9]{3,9}-[0-9a-f]{16}\.safetensors")
+ORDINARY_VERSION, SERVING_VERSION = 1, 2
 ONLY_TABLE = "table"
 """The name of a table that is saved on its own."""
 
-_MAX_BYTES = 64 << 20
 _TOTALS = ("admitted", "evicted", "saturated")
 _CLOSING = b',\n "crc32": "%08x"\n}\n'
-
-
-class FileError(CheckpointError, OSError):
-    """The system refused to read or write a file. It keeps the `errno`."""
-
-    def __str__(self) -> str:
-        return f"{self.filename}: {self.strerror}"
-
-
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Report the system's errors as checkpoint errors about `path`."""
-    try:
-        yield
-    except FileError:
-        raise
-    except OSError as error:
-        raise FileError(error.errno, error.strerror or str(error), path) from None
-
-
-def open_regular(path: str) -> io.FileIO:
-    """Open a file to read, without hanging on a pipe."""
-    with naming(path):
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise CheckpointError(f"{path}: not a regular file")
-        return io.FileIO(path)
-
-
-def check_folder(name: str, path: Any) -> str:
-    """Return an argument as an absolute path with no symbolic links."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"{name} must be a folder's path, got {reprlib.repr(path)}")
-    if not (text := os.fsdecode(path)) or "\0" in text:
-        raise ValueError(f"{name} must be a folder's path, got {text!r}")
-    return os.path.realpath(text)
 
 
 class Counts(NamedTuple):
@@ -84,12 +46,11 @@ class Entry:
     def from_json(cls, record: Json, spec: Spec) -> Self:
         if not PART_NAME.fullmatch(file := member(record, "file", str)):
             raise ValueError(f"{reprlib.repr(file)} is not the name of a file in this folder")
-        counts, checksums, saved = {}, {}, member(record, "crc32", dict)
-        for name, section in spec.sections.items():
+        counts, saved = {}, member(record, "crc32", dict)
+        for name in spec.sections:
             numbers = member(record, name, dict)
             counts[name] = Counts(*(count(numbers, field) for field in Counts._fields))
-            for column in (section.keys, section.removed, *section.columns):
-                checksums[column.name] = int(member(saved, column.name, str), 16)
+        checksums = {c.name: int(member(saved, c.name, str), 16) for _, c in spec.tensors}
         return cls(file, counts, {name: count(record, name) for name in _TOTALS}, checksums)
 
     def to_json(self) -> Json:
@@ -103,8 +64,8 @@ class SavedTable(NamedTuple):
     shards: list[Entry]
 
     @classmethod
-    def from_json(cls, record: Json) -> Self:
-        spec = Spec.from_json(record)
+    def from_json(cls, record: Json, serving: str | None) -> Self:
+        spec = Spec.from_json(record, serving)
         return cls(spec, [Entry.from_json(entry, spec) for entry in member(record, "shards", list)])
 
     def to_json(self) -> Json:
@@ -127,17 +88,24 @@ class Base(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    folder: str
+    folder: Location
     id: str
     base: Base | None
     features: dict[str, str] | None  # None for a table on its own
     tables: dict[str, SavedTable]
     metadata: Json
-    version: int = VERSION
 
     @property
     def path(self) -> str:
-        return os.path.join(self.folder, FILE_NAME)
+        return str(self.folder / MANIFEST)
+
+    @property
+    def serving(self) -> str | None:
+        return next(iter(self.tables.values())).spec.serving
+
+    @property
+    def version(self) -> int:
+        return SERVING_VERSION if self.serving else ORDINARY_VERSION
 
     @property
     def num_shards(self) -> int:
@@ -151,6 +119,7 @@ class Manifest:
         record = {
             "format": "fastemb",
             "version": self.version,
+            **({"serving": self.serving} if self.serving else {}),
             "id": self.id,
             "base": self.base and self.base._asdict(),
             "features": self.features,
@@ -158,9 +127,9 @@ class Manifest:
             "metadata": self.metadata,
         }
         text = seal(record)
-        if len(text) > _MAX_BYTES:
+        if len(text) > MAX_MANIFEST_BYTES:
             raise ValueError(
-                f"the manifest would take {len(text):,} bytes, over the limit of {_MAX_BYTES:,}; "
+                f"the manifest would take {len(text):,} bytes, over the limit of {MAX_MANIFEST_BYTES:,}; "
                 "keep large metadata in a file of its own"
             )
         return text
@@ -172,17 +141,15 @@ def seal(record: Json) -> bytes:
     return body + _CLOSING % zlib.crc32(body)
 
 
-def read_manifest(folder: str) -> Manifest:
-    path = os.path.join(folder, FILE_NAME)
-    if not os.path.isdir(folder):
-        cause = "a checkpoint is a folder" if os.path.exists(folder) else "no such folder"
+def read_manifest(folder: Location) -> Manifest:
+    path = str(folder / MANIFEST)
+    if (text := (folder / MANIFEST).read(MAX_MANIFEST_BYTES + 1)) is None:
+        cause = "no such folder" if folder.names() is None else f"{MANIFEST} is missing"
         raise CheckpointError(f"{folder} is not a checkpoint: {cause}")
-    if not os.path.lexists(path):
-        raise CheckpointError(f"{folder} is not a checkpoint: {FILE_NAME} is missing")
-    with open_regular(path) as file, naming(path):
-        if os.fstat(file.fileno()).st_size > _MAX_BYTES:
-            raise CheckpointError(f"{path}: over {_MAX_BYTES:,} bytes, too large for a manifest")
-        text = file.readall()
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"{path}: over {len(text) - 1:,} bytes, too large for a manifest"
+        )
     try:
         return _parse(folder, _unseal(path, text))
     except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
@@ -193,10 +160,10 @@ def _unseal(path: str, text: bytes) -> Json:
     record = json.loads(text.decode())
     if not isinstance(record, dict) or record.get("format") != "fastemb":
         raise CheckpointError(f"{path}: not the manifest of a fastemb checkpoint")
-    if (version := count(record, "version", low=1)) > VERSION:
+    if (version := count(record, "version", low=1)) > SERVING_VERSION:
         raise CheckpointError(
             f"{path}: format version {version} is newer than this fastemb reads "
-            f"(up to {VERSION}); upgrade fastemb"
+            f"(up to {SERVING_VERSION}); upgrade fastemb"
         )
     body = text[: -len(_CLOSING % 0)]
     if text != body + _CLOSING % zlib.crc32(body):
@@ -204,8 +171,13 @@ def _unseal(path: str, text: bytes) -> Json:
     return record
 
 
-def _parse(folder: str, record: Json) -> Manifest:
-    tables = {n: SavedTable.from_json(t) for n, t in member(record, "tables", dict).items()}
+def _parse(folder: Location, record: Json) -> Manifest:
+    is_serving = record["version"] == SERVING_VERSION
+    serving = check_serving(member(record, "serving", str)) if is_serving else None
+    tables = {
+        name: SavedTable.from_json(table, serving)
+        for name, table in member(record, "tables", dict).items()
+    }
     shard_counts = {len(table.shards) for table in tables.values()}
     if len(shard_counts) != 1 or 0 in shard_counts:
         raise ValueError("there must be tables, all with the same number of shards")
@@ -222,8 +194,8 @@ def _parse(folder: str, record: Json) -> Manifest:
         for stored, removed, total in entry.counts.values():
             if stored > total or (base is None and (removed or stored != total)):
                 raise ValueError(f"the counts of {entry.file} do not add up")
-    metadata, version = member(record, "metadata", dict), record["version"]
-    return Manifest(folder, member(record, "id", str), base, features, tables, metadata, version)
+    metadata = member(record, "metadata", dict)
+    return Manifest(folder, member(record, "id", str), base, features, tables, metadata)
 
 
 def _parse_base(record: Json | None) -> Base | None:

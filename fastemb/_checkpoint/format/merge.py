@@ -1,5 +1,6 @@
 """Stream a table out of a chain in key order, holding a bounded slice of each file."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from fastemb._checkpoint.format.chain import History
 from fastemb._checkpoint.format.checksum import Bytes
 from fastemb._checkpoint.format.parts import Part, Reader, Shard
 from fastemb._checkpoint.format.spec import Column, Section
-from fastemb._checks import Float32s, Int64s
+from fastemb._checks import MAX_INT64, Int64s
 
 _BATCH_BYTES = 8 << 20
 _MOST_KEYS = 1 << 17
+_LEAST_BYTES = 16 << 10  # of each run, so that a long chain is not read in crumbs
 
 
 class Entries(NamedTuple):
@@ -62,21 +64,36 @@ def merged(history: History, section: Section, columns: Sequence[Column] = ()) -
         for part in link.parts
         if part.layout.lengths[column]
     ]
-    budget = min(_MOST_KEYS, _BATCH_BYTES // (8 + sum(column.size for column in columns)))
+    entry_size = 8 + sum(column.size for column in columns)
+    budget = min(_MOST_KEYS, _BATCH_BYTES // entry_size)
+    least = max(1, min(budget, _LEAST_BYTES // entry_size), budget // max(1, len(cursors)))
     length, found = sum(cursor.length for cursor in cursors), 0
-    while cursors:
-        for cursor in cursors:
-            cursor.top_up(max(budget * cursor.length // length, budget // len(cursors), 1))
-        # Every run has shown all its keys up to the least of their windows' ends.
-        bound = min((int(c.window[-1]) for c in cursors if c.unread), default=2**63 - 1)
-        active = [cursor for cursor in cursors if cursor.window[0] <= bound]
-        taken = [cursor.take(bound, columns, history.shard) for cursor in active]
-        entries = _newest(taken, [cursor.removes for cursor in active])
+    heads: list[tuple[int, int]] = []  # each unfinished run's next key, and its number
+
+    def advance(number: int) -> None:
+        cursor = cursors[number]
+        cursor.top_up(max(budget * cursor.length // length, least))
+        if len(cursor.window):
+            heapq.heappush(heads, (int(cursor.window[0]), number))
+        else:
+            cursor.reader.verify()
+
+    for number in range(len(cursors)):
+        advance(number)
+    while heads:
+        # Every run has shown all its keys up to the least of their windows' ends. Runs that
+        # begin after that are not visited, which keeps a chain of growing keys linear.
+        bound, active = MAX_INT64, []
+        while heads and heads[0][0] <= bound:
+            active.append(heapq.heappop(heads)[1])
+            if (cursor := cursors[active[-1]]).unread:
+                bound = min(bound, int(cursor.window[-1]))
+        active.sort()
+        taken = [cursors[number].take(bound, columns, history.shard) for number in active]
+        entries = _newest(taken, [cursors[number].removes for number in active])
         found += len(entries.keys)
-        for cursor in active:
-            if cursor.start == cursor.length:
-                cursor.reader.verify()
-                cursors.remove(cursor)
+        for number in active:
+            advance(number)
         yield entries
     history.check_total(section.name, found)
 
@@ -92,9 +109,3 @@ def _newest(runs: list[Entries], removes: list[bool]) -> Entries:
     stays[:-1] &= ordered[:-1] != ordered[1:]
     order, blocks = order[stays], zip(*(run.columns for run in runs), strict=True)
     return Entries(ordered[stays], [np.concatenate(block).take(order, axis=0) for block in blocks])
-
-
-def as_float32(column: Column, data: Bytes) -> Float32s:
-    if column.code == "BF16":
-        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return data.view(np.float16 if column.code == "F16" else np.float32).astype(np.float32)

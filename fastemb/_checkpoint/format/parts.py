@@ -4,25 +4,23 @@ The manifest implies every byte of a part's header, so a header is compared and 
 """
 
 import contextlib
-import io
 import json
 import math
-import os
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastemb._checkpoint.format.checksum import Bytes, Checksums, as_bytes
-from fastemb._checkpoint.format.manifest import Counts, Entry, naming, open_regular
-from fastemb._checkpoint.format.memory_map import map_file
-from fastemb._checkpoint.format.spec import ROWS, Column, Spec
+from fastemb._checkpoint.format.checksum import Bytes, Checksums
+from fastemb._checkpoint.format.hash_index import bucket_count
+from fastemb._checkpoint.format.manifest import Counts, Entry
+from fastemb._checkpoint.format.spec import INDEX, Column, Spec
+from fastemb._checkpoint.format.storage.location import Input, Location
 from fastemb._checks import Int64s
 from fastemb._errors import CheckpointError
 from fastemb._sharding import check_shard, shard_of
 
 _LINE = 64
-_EAGER_FLUSH = 128 << 10
 
 
 class Shard(NamedTuple):
@@ -71,28 +69,27 @@ def lay_out(lengths: dict[Column, int], metadata: dict[str, str]) -> Layout:
 
 def lay_out_part(file: str, spec: Spec, counts: dict[str, Counts]) -> Layout:
     lengths: dict[Column, int] = {}
-    for name, section in spec.sections.items():
-        lengths |= dict.fromkeys((section.keys, *section.usage), counts[name].stored)
-        lengths[section.removed] = counts[name].removed
-    values, *slots = spec.sections[ROWS].record
-    lengths |= dict.fromkeys((*slots, values), counts[ROWS].stored)  # wide items first, to align
+    for section, column in spec.tensors:
+        stored, removed, _ = counts[section.name]
+        special = {section.removed: removed, INDEX: bucket_count(stored + removed)}
+        lengths[column] = special.get(column, stored)
     return lay_out(lengths, {"file": file})
 
 
 class Part:
     """A file to read, checked against its manifest as far as that needs no rows."""
 
-    def __init__(self, folder: str, spec: Spec, entry: Entry, shard: Shard) -> None:
-        self.path = os.path.join(folder, entry.file)
+    def __init__(self, folder: Location, spec: Spec, entry: Entry, shard: Shard) -> None:
+        self.path = folder / entry.file
         self.entry, self.shard = entry, shard
         self.layout = lay_out_part(entry.file, spec, entry.counts)
         self.mapped: Bytes | None = None
-        self._file: io.FileIO | None = None
+        self._file: Input | None = None
 
     def open(self) -> None:
-        """Check the size and header. Until `close`, deleting the file does a reader no harm."""
-        self._file, header = open_regular(self.path), self.layout.header
-        if (size := os.fstat(self._file.fileno()).st_size) != self.layout.size:
+        """Check the size and header."""
+        self._file, header = self.path.open(), self.layout.header
+        if (size := self._file.size) != self.layout.size:
             cause = "truncated" if size < self.layout.size else "too long"
             raise self.damaged(f"{cause}, {size:,} bytes for the manifest's {self.layout.size:,}")
         if self.fill(np.empty(len(header), np.uint8), 0).tobytes() != header:
@@ -100,8 +97,7 @@ class Part:
 
     def map(self) -> Bytes:
         assert self._file is not None
-        with naming(self.path):
-            self.mapped = map_file(self._file.fileno(), self.layout.size)
+        self.mapped = self._file.map()
         return self.mapped
 
     def close(self) -> None:
@@ -113,11 +109,10 @@ class Part:
         if self.mapped is not None:
             out[:] = self.mapped[position : position + len(out)]
             return out
-        opened = contextlib.nullcontext(self._file) if self._file else open_regular(self.path)
-        with opened as file, naming(self.path):
-            done = 0
+        with contextlib.ExitStack() as stack:
+            file, done = self._file or stack.enter_context(contextlib.closing(self.path.open())), 0
             while done < len(out):
-                if not (size := os.preadv(file.fileno(), [out[done:].data], position + done)):
+                if not (size := file.read_into(out[done:], position + done)):
                     raise self.damaged("truncated while it was being read")
                 done += size
         return out
@@ -134,9 +129,10 @@ class Reader:
         self._checksums = Checksums()
         self._last_keys: dict[Column, int] = {}
 
-    def pieces(self, column: Column, size: int) -> Iterator[tuple[int, int]]:
-        """Yield the start and count of each piece of up to `size` entries."""
+    def pieces(self, column: Column, entry_size: int) -> Iterator[tuple[int, int]]:
+        """Yield the start and count of each piece, for entries that take `entry_size` in all."""
         length = self.part.layout.lengths[column]
+        size = max(1, self.part.path.piece_bytes // entry_size)
         return ((start, min(size, length - start)) for start in range(0, length, size))
 
     def read(self, column: Column, start: int, count: int, out: Bytes | None = None) -> Bytes:
@@ -177,41 +173,3 @@ class Reader:
         for name, checksum in self._checksums.totals().items():
             if checksum != self.part.entry.crc32[name]:
                 raise self.part.damaged(f"the checksum of the tensor {name!r} does not match")
-
-
-class Writer:
-    """Context for a new safetensors file, which any thread may fill in any order."""
-
-    def __init__(self, path: str, layout: Layout) -> None:
-        self._path, self._layout = path, layout
-        self._checksums = Checksums()
-        with naming(path):
-            self._file = io.FileIO(path, "x")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def write(self, column: Column, start: int, values: np.ndarray) -> None:
-        data = as_bytes(values)
-        self._checksums.add(column.name, start, data)
-        self._put(data.data, self._layout.starts[column.name] + start * column.size)
-
-    def finish(self) -> dict[str, int]:
-        """Make the file durable, close it, and return its tensors' checksums."""
-        self._put(memoryview(self._layout.header), 0)
-        with naming(self._path), self._file:
-            os.fsync(self._file.fileno())
-        return dict.fromkeys(self._layout.starts, 0) | self._checksums.totals()
-
-    def _put(self, data: memoryview, position: int) -> None:
-        with naming(self._path):
-            done = 0
-            while done < len(data):
-                done += os.pwrite(self._file.fileno(), data[done:], position + done)
-        if done >= _EAGER_FLUSH:
-            # On pages just written this starts the disk at once, leaving fsync little to wait for.
-            with contextlib.suppress(AttributeError, OSError):
-                os.posix_fadvise(self._file.fileno(), position, done, os.POSIX_FADV_DONTNEED)

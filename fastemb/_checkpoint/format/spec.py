@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, Self
 
 from fastemb import init, policies
 from fastemb._checkpoint.format import json_codec
+from fastemb._checkpoint.format.hash_index import BUCKET_ENTRIES
 from fastemb._checkpoint.format.json_codec import BUILT_IN, Classes, Json, count, member
-from fastemb._checks import MAX_DIM
+from fastemb._checkpoint.format.row_formats import ROW_FORMATS, RowFormat
+from fastemb._checks import MAX_DIM, check_choice
 from fastemb._errors import CheckpointError
 from fastemb._options import Options
 from fastemb.optim import Optimizer
@@ -15,8 +17,7 @@ from fastemb.optim import Optimizer
 ROWS, WAITING = "rows", "waiting"
 """The sections of a file: keys that have a row, and keys that wait for admission."""
 
-_CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-_ITEM_SIZES = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2}
+_ITEM_SIZES = {"I64": 8, "F32": 4, "U32": 4, "BF16": 2, "F16": 2, "U8": 1}
 _CLASSES = {
     "initializer": json_codec.classes_of(init),
     "admission": json_codec.classes_of(policies),
@@ -35,6 +36,9 @@ class Column(NamedTuple):
     @property
     def size(self) -> int:
         return _ITEM_SIZES[self.code] * (self.shape[0] if self.shape else 1)
+
+
+INDEX = Column("index", "U32", (BUCKET_ENTRIES,))
 
 
 class Section(NamedTuple):
@@ -61,13 +65,14 @@ class Spec:
     optimizer: Json | None
     slots: tuple[tuple[str, int], ...]  # names and widths
     step: int
+    serving: str | None = None  # the format of the rows, in a checkpoint that has nothing else
 
     @classmethod
     def of(cls, options: Options, optimizer: Optimizer | None, step: int) -> Self:
         return cls(options, _encode_optimizer(optimizer), _slots(optimizer, options.dim), step)
 
     @classmethod
-    def from_json(cls, record: Json) -> Self:
+    def from_json(cls, record: Json, serving: str | None) -> Self:
         plain = {"dim": int, "dtype": str, "seed": int, "check_finite": bool}
         options = {name: member(record, name, kind) for name, kind in plain.items()}
         for name, classes in _CLASSES.items():
@@ -81,7 +86,12 @@ class Spec:
         )
         if len(dict(slots)) < len(slots):
             raise ValueError("two slots have one name")
-        return cls(Options(**options), optimizer, slots, count(record, "step"))
+        if serving and (optimizer or slots):
+            raise ValueError("a serving checkpoint cannot have an optimizer")
+        return cls(Options(**options), optimizer, slots, count(record, "step"), serving)
+
+    def for_serving(self, serving: str) -> Self:
+        return dataclasses.replace(self, optimizer=None, slots=(), serving=serving)
 
     def to_json(self) -> Json:
         options = vars(self.options)
@@ -93,16 +103,33 @@ class Spec:
             "step": self.step,
         }
 
+    @property
+    def row_format(self) -> RowFormat:
+        return ROW_FORMATS[self.serving or self.options.dtype]
+
+    @functools.cached_property
+    def values(self) -> Column:
+        return Column("values", self.row_format.code, (self.row_format.items(self.options.dim),))
+
     @functools.cached_property
     def sections(self) -> dict[str, Section]:
+        if self.serving:
+            return {ROWS: _section(ROWS, "", False, (self.values,))}
         options = self.options
-        record = [Column("values", _CODES[options.dtype], (options.dim,))]
-        record += [Column(f"slots.{name}", "F32", (width,)) for name, width in self.slots]
+        slots = [Column(f"slots.{name}", "F32", (width,)) for name, width in self.slots]
         has_usage = options.admission is not None or options.eviction is not None
-        sections = {ROWS: _section(ROWS, "", has_usage, tuple(record))}
+        sections = {ROWS: _section(ROWS, "", has_usage, (self.values, *slots))}
         if options.admission is not None:
             sections[WAITING] = _section(WAITING, "waiting.", True, ())
         return sections
+
+    @functools.cached_property
+    def tensors(self) -> list[tuple[Section, Column]]:
+        """A file's tensors in order. Wide items come first, so that all are aligned."""
+        rows, sections = self.sections[ROWS], self.sections.values()
+        integers = [(s, column) for s in sections for column in (s.keys, *s.usage, s.removed)]
+        between = (INDEX,) if self.serving else rows.record[1:]
+        return integers + [(rows, column) for column in (*between, self.values)]
 
     def lacks_class(self, custom: Classes) -> bool:
         saved = self.optimizer
@@ -132,6 +159,10 @@ class Spec:
 
     def table_arguments(self, custom: Classes, source: str) -> dict[str, Any]:
         return {**vars(self.options), "optimizer": self.build_optimizer(custom, source)}
+
+
+def check_serving(serving: Any) -> str | None:
+    return None if serving is None else check_choice("serving", serving, tuple(ROW_FORMATS))
 
 
 def _section(name: str, prefix: str, has_usage: bool, record: tuple[Column, ...]) -> Section:

@@ -7,9 +7,10 @@ import numpy as np
 
 from fastemb._checkpoint.format.chain import History, open_chain
 from fastemb._checkpoint.format.json_codec import Classes, check_optimizers
-from fastemb._checkpoint.format.manifest import Manifest, check_folder, read_manifest
+from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
 from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.mapped import MappedTable, refuse_change
 from fastemb._checkpoint.live.marks import directories, find_mark, has_changed, set_mark
 from fastemb._checkpoint.live.named_tables import check_same_tables, take_apart
@@ -40,6 +41,7 @@ def apply_shard_delta(
     num_shards: int,
     *,
     optimizers: Any = (),
+    storage_options: Any = None,
     check_only: bool = False,
 ) -> None:
     """Apply the part of a delta that `shard_of` puts in one shard, or only check that it can be."""
@@ -47,7 +49,7 @@ def apply_shard_delta(
     shard, custom = Shard.checked(shard_id, num_shards), check_optimizers(optimizers)
     if any(isinstance(table, MappedTable) for table in tables.values()):
         refuse_change()
-    manifest = read_manifest(check_folder("path", path))
+    manifest = read_manifest(locate("path", path, storage_options))
     check_same_tables(tables, features, manifest)
     queues = [table._store.queue for table in tables.values()]
     with (turn := Turn()):

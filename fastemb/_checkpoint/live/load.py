@@ -8,14 +8,15 @@ import numpy as np
 
 from fastemb._checkpoint.format.chain import History, Link, follow, open_chain, read_latest
 from fastemb._checkpoint.format.json_codec import Classes, Json, check_optimizers
-from fastemb._checkpoint.format.manifest import Manifest, check_folder, read_manifest
+from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
 from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.mapped import MappedTable
 from fastemb._checkpoint.live.marks import directories, set_mark
 from fastemb._checkpoint.live.named_tables import Features, put_together
 from fastemb._checkpoint.live.records import Blocks
-from fastemb._checkpoint.live.workers import Workers, rows_per_job
+from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import Int64s
 from fastemb._collection import Collection
@@ -41,18 +42,27 @@ class Description:
     metadata: Json
 
 
-def describe(path: Any, *, optimizers: Any = ()) -> Description:
-    last = follow(read_manifest(check_folder("path", path)))[-1]
+def describe(path: Any, *, optimizers: Any = (), storage_options: Any = None) -> Description:
+    last = follow(read_manifest(locate("path", path, storage_options)))[-1]
     tables = _table_arguments(last, check_optimizers(optimizers))
-    return Description(last.folder, last.id, last.num_shards, last.features, tables, last.metadata)
+    return Description(
+        str(last.folder), last.id, last.num_shards, last.features, tables, last.metadata
+    )
 
 
 def _table_arguments(manifest: Manifest, custom: Classes) -> dict[str, dict[str, Any]]:
     return {n: t.spec.table_arguments(custom, manifest.path) for n, t in manifest.tables.items()}
 
 
-def load_mapped(path: Any, *, optimizers: Any = ()) -> Table | Collection:
-    custom = check_optimizers(optimizers)
+def load_mapped(
+    path: Any, *, optimizers: Any = (), storage_options: Any = None
+) -> Table | Collection:
+    custom, folder = check_optimizers(optimizers), locate("path", path, storage_options)
+    if not folder.is_local:
+        raise ValueError(
+            f"mmap=True needs a local folder, but path is the URL {folder}. Load it without, or "
+            f"first copy it with: fastemb reshard {folder} FOLDER"
+        )
 
     def read(manifest: Manifest) -> Table | Collection:
         with open_chain(follow(manifest), mapped=True) as histories:
@@ -61,7 +71,7 @@ def load_mapped(path: Any, *, optimizers: Any = ()) -> Table | Collection:
             set_mark(table._store, manifest.id, name)
         return put_together(tables, manifest.features)
 
-    return read_latest(check_folder("path", path), read)
+    return read_latest(folder, read)
 
 
 def load_shard(
@@ -70,12 +80,13 @@ def load_shard(
     num_shards: int,
     *,
     optimizers: Any = (),
+    storage_options: Any = None,
     expected_id: str | None = None,
 ) -> Table | Collection:
     """Load the keys that `shard_of` puts in one shard, however the files are sharded."""
     shard = Shard.checked(shard_id, num_shards)
     read = partial(_load, shard, check_optimizers(optimizers), expected_id)
-    return read_latest(check_folder("path", path), read)
+    return read_latest(locate("path", path, storage_options), read)
 
 
 def _load(
@@ -116,7 +127,7 @@ class _Filler:
         self._store, self._section, self._shard, self._progress = store, section, shard, progress
         self._directory = directories(store)[section.name]
         self._all_new = not len(self._directory)
-        self._size = rows_per_job(section.entry_size)
+        self._size = section.entry_size
 
     def apply(self, link: Link) -> None:
         readers, section = [Reader(part) for part in link.parts], self._section
@@ -181,7 +192,7 @@ class _Filler:
         workers: Workers,
     ) -> None:
         store, columns = self._store, self._section.record
-        blocks = Blocks(columns, len(rows), workers.scratch(Blocks.size(columns, len(rows))))
+        blocks = Blocks(columns, len(rows), np.empty(Blocks.size(columns, len(rows)), np.uint8))
         for column, block in blocks.items:
             reader.read_chosen(column, start, count, chosen, block)
         blocks.plan_copy(store.records.array, store.layout, rows, store=True)()

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastemb._checkpoint.format.chain import History
 from fastemb._checkpoint.format.checksum import Bytes
 from fastemb._checkpoint.format.json_codec import Classes
-from fastemb._checkpoint.format.merge import as_float32, merged
+from fastemb._checkpoint.format.merge import merged
 from fastemb._checkpoint.format.parts import Part, Shard
 from fastemb._checkpoint.format.spec import ROWS, WAITING, Column, Section
 from fastemb._checks import Float32s, Int64s, as_keys
@@ -147,7 +147,12 @@ class MappedTable(Table):
         }
         tallies = [data[column].view(np.int64).reshape(-1) for column in section.usage]
         usage = dict(zip(("counts", "last_steps"), tallies, strict=False))
-        return keys, usage, [as_float32(column, data[column]) for column in section.record]
+        spec = self._history.spec
+        floats = [
+            spec.row_format.decode(data[c], self.dim) if c == spec.values else data[c].view("f4")
+            for c in section.record
+        ]
+        return keys, usage, floats
 
     def stats(self) -> dict[str, int]:
         """As for any table, but the bytes are those of the mapped tensors."""

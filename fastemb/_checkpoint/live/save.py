@@ -1,23 +1,24 @@
 """Write live tables into a draft's staging folder, in full or as a delta."""
 
 import contextlib
-import dataclasses
-import os
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastemb._checkpoint.format.chain import History, follow, open_chain
 from fastemb._checkpoint.format.draft import Job, report
 from fastemb._checkpoint.format.json_codec import Json, check_optimizers
-from fastemb._checkpoint.format.manifest import Counts, Entry, SavedTable, read_manifest
+from fastemb._checkpoint.format.manifest import Counts, SavedTable, read_manifest
 from fastemb._checkpoint.format.merge import merged
-from fastemb._checkpoint.format.parts import Shard, Writer, lay_out_part
-from fastemb._checkpoint.format.spec import Section, Spec
+from fastemb._checkpoint.format.parts import Shard
+from fastemb._checkpoint.format.spec import Column, Section, Spec
+from fastemb._checkpoint.format.writer import PartWriter, passes
 from fastemb._checkpoint.live.listing import in_key_order, range_size
 from fastemb._checkpoint.live.mapped import MappedTable
 from fastemb._checkpoint.live.marks import count_changed, directories, find_mark, set_mark
 from fastemb._checkpoint.live.named_tables import Features, check_same_tables, take_apart
 from fastemb._checkpoint.live.records import Blocks
-from fastemb._checkpoint.live.workers import Workers, rows_per_job
+from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checkpoint.tools.reshard import copy_table
 from fastemb._checks import Int64s
@@ -44,9 +45,9 @@ def write_shard(obj: Any, job: Job, shard_id: int, num_shards: int) -> Json:
     """Write durable files for `obj`, all from between the same two steps, and describe them."""
     tables, features = take_apart(obj)
     shard = Shard.checked(shard_id, num_shards)
-    if not os.path.isdir(job.staging):
+    if job.staging.folder.is_local and job.staging.folder.names() is None:
         raise CheckpointError(
-            f"{job.staging}: shard {shard.id} cannot see the checkpoint's staging folder; "
+            f"{job.staging.folder}: shard {shard.id} cannot see the checkpoint's staging folder; "
             "every shard must save to one shared file system"
         )
     with contextlib.ExitStack() as stack:
@@ -115,7 +116,7 @@ class _Files:
 
     def __init__(self, job: Job, shard: Shard, stack: contextlib.ExitStack) -> None:
         self._job, self._shard, self._stack = job, shard, stack
-        self._unfinished: dict[str, Writer] = {}
+        self._unfinished: dict[str, tuple[PartWriter, dict[str, int]]] = {}
         self.saved: dict[str, SavedTable] = {}
 
     def write(
@@ -123,55 +124,66 @@ class _Files:
     ) -> None:
         job, number, store = self._job, len(self.saved), table._store
         if isinstance(table, MappedTable) and job.base is None:
-            self.saved[name] = copy_table(table._history, job, number, 1, progress.advance)
+            self.saved[name] = copy_table(name, table._history, job, number, 1, progress.advance)
             return
         file = job.file_name(number, self._shard.id)
         counts = {section: changes.counts for section, changes in plan.items()}
-        writer = Writer(os.path.join(job.staging, file), lay_out_part(file, spec, counts))
-        self._unfinished[name] = self._stack.enter_context(writer)
-        for section, changes in plan.items():
-            _write_section(writer, store, spec.sections[section], changes, progress)
+        folder = job.staging.folder
+        writer = self._stack.enter_context(PartWriter(folder, file, spec, counts))
+        self._unfinished[name] = writer, store.totals()
+        for section, columns in passes(spec, folder):
+            _write_section(writer, store, section, columns, plan[section.name], progress, job)
         store.require_intact()
-        self.saved[name] = SavedTable(spec, [Entry(file, counts, store.totals(), {})])
-        if len(self._unfinished) >= _MOST_OPEN:
+        self.saved[name] = SavedTable(spec, [])
+        if len(self._unfinished) >= _MOST_OPEN or not folder.is_local:
             self.finish()
 
     def finish(self) -> None:
         while self._unfinished:
-            name, writer = self._unfinished.popitem()
-            entries = self.saved[name].shards
-            entries[0] = dataclasses.replace(entries[0], crc32=writer.finish())
+            name, (writer, totals) = self._unfinished.popitem()
+            self.saved[name].shards.append(writer.finish(totals))
 
 
 def _write_section(
-    writer: Writer, store: Store, section: Section, changes: _Changes, progress: Progress
+    writer: PartWriter,
+    store: Store,
+    section: Section,
+    columns: tuple[Column, ...],
+    changes: _Changes,
+    progress: Progress,
+    job: Job,
 ) -> None:
     directory, stored = directories(store)[section.name], changes.counts.stored
 
-    def write_entries(start: int, keys: Int64s, rows: Int64s) -> None:
-        writer.write(section.keys, start, keys)
+    def write_entries(start: int, rows: Int64s) -> None:
+        data: list[tuple[Column, Any]] = []
         if section.usage:
             usage = directory.usage_of(rows)
-            for column, field in zip(section.usage, (COUNT, LAST_STEP), strict=True):
-                writer.write(column, start, usage[:, field])
+            data += zip(section.usage, (usage[:, COUNT], usage[:, LAST_STEP]), strict=True)
         if section.record:
-            buffer = workers.scratch(Blocks.size(section.record, len(rows)))
+            buffer = np.empty(Blocks.size(section.record, len(rows)), np.uint8)
             blocks = Blocks(section.record, len(rows), buffer)
             blocks.plan_copy(store.records.array, store.layout, rows, store=False)()
-            for column, block in blocks.items:
+            data += blocks.items
+        for column, block in data:
+            if column in columns:
                 writer.write(column, start, block)
 
-    position = 0
-    for keys in changes.removed:
-        writer.write(section.removed, position, keys)
-        position += len(keys)
-    position, size = 0, rows_per_job(section.entry_size)
+    position, folder = 0, job.staging.folder
+    if section.removed in columns:
+        for keys in changes.removed:
+            writer.write(section.removed, position, keys)
+            position += len(keys)
+        return
+    size = max(1, folder.piece_bytes // section.entry_size)
     # A backlog of one range keeps the workers busy while this thread sorts the next.
-    with Workers(stored * section.entry_size, backlog=range_size(stored) // size) as workers:
+    backlog = range_size(stored) // size + 1 if folder.is_local else 0
+    with Workers(stored * section.entry_size, backlog=backlog) as workers:
         for keys, rows in in_key_order(directory, stored, changes.since):
             for start in range(0, len(keys), size):
-                piece = slice(start, start + size)
-                workers.submit(write_entries, position + start, keys[piece], rows[piece])
-                progress.advance(len(keys[piece]))
+                if section.keys in columns:
+                    writer.write(section.keys, position + start, keys[start : start + size])
+                workers.submit(write_entries, position + start, rows[start : start + size])
+                progress.advance(len(rows[start : start + size]) * (section.columns[-1] in columns))
             position += len(keys)
     assert position == stored

@@ -1,5 +1,6 @@
 """Write a checkpoint's keys and rows, without slots, as one file for other tools."""
 
+import io
 import os
 import zipfile
 from collections.abc import Callable, Iterator
@@ -7,81 +8,96 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint.format import folders
-from fastemb._checkpoint.format.chain import History, follow, open_chain
+from fastemb._checkpoint.format.chain import History, follow, open_chain, read_latest
 from fastemb._checkpoint.format.checksum import as_bytes
-from fastemb._checkpoint.format.manifest import PART_NAME, check_folder, naming, read_manifest
-from fastemb._checkpoint.format.merge import as_float32, merged
-from fastemb._checkpoint.format.parts import Writer, lay_out
+from fastemb._checkpoint.format.manifest import Manifest
+from fastemb._checkpoint.format.merge import merged
+from fastemb._checkpoint.format.parts import Layout, lay_out
 from fastemb._checkpoint.format.spec import ROWS, Column
+from fastemb._checkpoint.format.storage import locate
+from fastemb._checkpoint.format.storage.location import PART_NAME, Output
+from fastemb._checkpoint.format.writer import TensorWriter
 from fastemb._checkpoint.progress import Progress
 
-Tensors = dict[Column, tuple[int, Iterator[np.ndarray]]]  # each one's length and its pieces
+Tensors = dict[Column, Iterator[np.ndarray]]  # each one's pieces
 
 
 def export(source: Any, target: str, table: str | None = None) -> None:
     """Write one `table`, or all, to `target`, whose ending chooses the format."""
-    write = _WRITERS.get(os.path.splitext(target)[1].lower())
+    write = WRITERS.get(os.path.splitext(target)[1].lower())
     if write is None:
-        raise ValueError(f"the output's name must end in {' or '.join(_WRITERS)}, got {target!r}")
-    target = os.path.realpath(target)
-    if os.path.isdir(target) or PART_NAME.fullmatch(os.path.basename(target)):
-        raise ValueError(f"{target} is a folder or a checkpoint's own file; choose another name")
-    manifest = read_manifest(check_folder("source", source))
-    if table is not None and table not in manifest.tables:
-        raise ValueError(f"there is no table {table!r}; {source} has {list(manifest.tables)}")
-    names = list(manifest.tables) if table is None else [table]
-    lengths = {name: manifest.tables[name].sum(ROWS).total for name in names}
-    with (
-        open_chain(follow(manifest)) as histories,
-        folders.staging_folder(target) as staging,
-        Progress("exporting", sum(lengths.values())) as progress,
-    ):
-        tensors: Tensors = {}
-        for name, length in lengths.items():
-            history = histories[name]
-            prefix = "" if manifest.features is None or table is not None else f"{name}."
-            values = Column(f"{prefix}values", "F32", (history.spec.options.dim,))
-            keys = (keys for keys, _ in merged(history, history.spec.sections[ROWS]))
-            tensors[Column(f"{prefix}keys")] = length, keys
-            tensors[values] = length, _values(history, progress.advance)
-        staged = os.path.join(staging, os.path.basename(target))
-        with naming(target):
-            write(staged, tensors)
-            os.replace(staged, target)
-            folders.sync_folder(os.path.dirname(target))
+        raise ValueError(f"the output's name must end in {' or '.join(WRITERS)}, got {target!r}")
+    file = locate("output", target)
+    if PART_NAME.fullmatch(os.path.basename(str(file))):
+        raise ValueError(f"{file} is the name of a checkpoint's own file; choose another")
+
+    def read(manifest: Manifest) -> None:
+        if table is not None and table not in manifest.tables:
+            raise ValueError(f"there is no table {table!r}; {source} has {list(manifest.tables)}")
+        names = list(manifest.tables) if table is None else [table]
+        rows = {name: manifest.tables[name].sum(ROWS).total for name in names}
+        with (
+            open_chain(follow(manifest)) as histories,
+            Progress("exporting", sum(rows.values())) as progress,
+        ):
+            tensors: Tensors = {}
+            lengths: dict[Column, int] = {}
+            for name, history in ((name, histories[name]) for name in names):
+                prefix = "" if manifest.features is None or table is not None else f"{name}."
+                keys = Column(f"{prefix}keys")
+                values = Column(f"{prefix}values", "F32", (history.spec.options.dim,))
+                tensors |= {keys: _keys(history), values: _values(history, progress.advance)}
+                lengths |= dict.fromkeys((keys, values), rows[name])
+            wide_first = sorted(lengths.items(), key=lambda item: item[0].code != "I64")
+            layout = lay_out(dict(wide_first), {"format": "np"})
+            with file.replace(layout.size) as output:
+                write(output, layout, tensors)
+
+    read_latest(locate("source", source), read)
+
+
+def _keys(history: History) -> Iterator[np.ndarray]:
+    return (keys for keys, _ in merged(history, history.spec.sections[ROWS]))
 
 
 def _values(history: History, advance: Callable[[int], None]) -> Iterator[np.ndarray]:
-    section = history.spec.sections[ROWS]
-    for keys, (data,) in merged(history, section, section.record[:1]):
-        yield as_float32(section.record[0], data)
+    spec = history.spec
+    for keys, (data,) in merged(history, spec.sections[ROWS], [spec.values]):
+        yield spec.row_format.decode(data, spec.options.dim)
         advance(len(keys))
 
 
-def _write_safetensors(path: str, tensors: Tensors) -> None:
-    wide_first = sorted(tensors, key=lambda column: column.code != "I64")
-    with Writer(path, lay_out({c: tensors[c][0] for c in wide_first}, {"format": "np"})) as writer:
-        for column, (_, pieces) in tensors.items():
-            start = 0
-            for piece in pieces:
-                writer.write(column, start, piece)
-                start += len(piece)
-        writer.finish()
+def _write_safetensors(output: Output, layout: Layout, tensors: Tensors) -> None:
+    writer = TensorWriter(output, layout)
+    for column in layout.lengths:
+        start = 0
+        for piece in tensors[column]:
+            writer.write(column, start, piece)
+            start += len(piece)
 
 
-def _write_npz(path: str, tensors: Tensors) -> None:
-    with open(path, "xb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            for column, (length, pieces) in tensors.items():
-                dtype, shape = "<i8" if column.code == "I64" else "<f4", (length, *column.shape)
-                with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
-                    header = {"descr": dtype, "fortran_order": False, "shape": shape}
-                    np.lib.format.write_array_header_1_0(member, header)
-                    for piece in pieces:
-                        member.write(as_bytes(piece).data)
-        file.flush()
-        os.fsync(file.fileno())
+class _Stream(io.RawIOBase):
+    """An output as zipfile takes it. It cannot seek, so each member's size follows the member."""
+
+    def __init__(self, output: Output) -> None:
+        self._output, self._position = output, 0
+
+    def write(self, data: Any) -> int:
+        self._output.write(memoryview(data), self._position)
+        self._position += len(data)
+        return len(data)
 
 
-_WRITERS = {".npz": _write_npz, ".safetensors": _write_safetensors}
+def _write_npz(output: Output, layout: Layout, tensors: Tensors) -> None:
+    with zipfile.ZipFile(_Stream(output), "w") as archive:
+        for column, pieces in tensors.items():
+            dtype = "<i8" if column.code == "I64" else "<f4"
+            shape = (layout.lengths[column], *column.shape)
+            with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": dtype, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for piece in pieces:
+                    member.write(as_bytes(piece).data)
+
+
+WRITERS = {".npz": _write_npz, ".safetensors": _write_safetensors}

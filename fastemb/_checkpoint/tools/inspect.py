@@ -1,21 +1,21 @@
 """Summarise and verify a checkpoint. Neither makes a table, so neither needs a custom class."""
 
-import os
 from typing import Any
 
 from fastemb._checkpoint.format.chain import History, follow, open_chain, read_latest
 from fastemb._checkpoint.format.json_codec import Json
-from fastemb._checkpoint.format.manifest import Manifest, check_folder
+from fastemb._checkpoint.format.manifest import Manifest
 from fastemb._checkpoint.format.merge import merged
 from fastemb._checkpoint.format.parts import Part, Reader
 from fastemb._checkpoint.format.spec import ROWS, WAITING
-from fastemb._checkpoint.live.workers import rows_per_job
+from fastemb._checkpoint.format.storage import locate
+from fastemb._checkpoint.format.storage.location import MANIFEST, MAX_MANIFEST_BYTES
 from fastemb._checkpoint.progress import Progress
 
 
 def inspect(path: Any, *, verify: bool = False) -> Json:
     """Check the chain and its files' sizes, and with `verify` every byte; return a summary."""
-    return read_latest(check_folder("path", path), lambda manifest: _inspect(manifest, verify))
+    return read_latest(locate("path", path), lambda manifest: _inspect(manifest, verify))
 
 
 def _inspect(manifest: Manifest, verify: bool) -> Json:
@@ -28,18 +28,23 @@ def _inspect(manifest: Manifest, verify: bool) -> Json:
                     _verify(history, progress)
     tables = {name: _summarise(history) for name, history in histories.items()}
     return {
-        "path": manifest.folder,
+        "path": str(manifest.folder),
         "version": manifest.version,
+        "serving": manifest.serving,
         "id": manifest.id,
-        "bases": [link.folder for link in chain[:-1]],
+        "bases": [str(link.folder) for link in chain[:-1]],
         "num_shards": manifest.num_shards,
-        "bytes": sum(table["bytes"] for table in tables.values()) + os.path.getsize(manifest.path),
-        "chain_bytes": chain_bytes + sum(os.path.getsize(link.path) for link in chain),
+        "bytes": sum(table["bytes"] for table in tables.values()) + _size(manifest),
+        "chain_bytes": chain_bytes + sum(map(_size, chain)),
         "verified": verify,
         "features": manifest.features,
         "tables": tables,
         "metadata": manifest.metadata,
     }
+
+
+def _size(manifest: Manifest) -> int:
+    return len((manifest.folder / MANIFEST).read(MAX_MANIFEST_BYTES) or b"")
 
 
 def _summarise(history: History) -> Json:
@@ -67,6 +72,6 @@ def _verify(history: History, progress: Progress) -> None:
 def _verify_part(part: Part, progress: Progress) -> None:
     reader = Reader(part)
     for column in part.layout.lengths:
-        for start, count in reader.pieces(column, rows_per_job(column.size)):
+        for start, count in reader.pieces(column, column.size):
             progress.advance(len(reader.read(column, start, count)))
     reader.verify()

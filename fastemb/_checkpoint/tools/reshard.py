@@ -1,73 +1,89 @@
-"""Stream a chain into other files, without making a table of it."""
+"""Stream a chain into one full checkpoint, with other shards or as a serving checkpoint."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fastemb._checkpoint.format.chain import History, follow, open_chain
+from fastemb._checkpoint.format.chain import History, follow, open_chain, read_latest
 from fastemb._checkpoint.format.draft import Draft, Job, report
-from fastemb._checkpoint.format.manifest import (
-    Counts,
-    Entry,
-    SavedTable,
-    check_folder,
-    read_manifest,
-)
+from fastemb._checkpoint.format.manifest import Counts, Manifest, SavedTable
 from fastemb._checkpoint.format.merge import merged
-from fastemb._checkpoint.format.parts import Writer, lay_out_part
-from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.format.row_formats import recode_for_serving
+from fastemb._checkpoint.format.spec import ROWS, Column, Section, Spec
+from fastemb._checkpoint.format.storage import locate
+from fastemb._checkpoint.format.writer import PartWriter, passes
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import check_int
 from fastemb._sharding import shard_of
 
 MAX_SHARDS = 4096
 _MOST_OPEN = 256  # more shards than this take further passes
+_MOST_UPLOADS = 8  # each holds a block in memory
 
 
-def reshard(source: Any, target: Any, num_shards: int | None = None) -> None:
-    """Write the chain that ends at `source` as one full checkpoint, by default with its shards."""
-    manifest = read_manifest(check_folder("source", source))
-    wanted = manifest.num_shards if num_shards is None else num_shards
-    shards = check_int("num_shards", wanted, low=1, high=MAX_SHARDS)
-    rows = sum(table.sum(ROWS).total for table in manifest.tables.values())
-    with (
-        open_chain(follow(manifest)) as histories,
-        Draft(target, metadata=manifest.metadata, checkpoint_id=manifest.id) as draft,
-        Progress("resharding", rows) as progress,
-    ):
-        tables = {
-            name: copy_table(history, draft.job, number, shards, progress.advance)
-            for number, (name, history) in enumerate(histories.items())
-        }
-        draft.publish([report(manifest.features, tables)])
+def reshard(
+    source: Any,
+    target: Any,
+    num_shards: int | None = None,
+    *,
+    serving: str | None = None,
+) -> None:
+    """Write the chain that ends at `source`, by default with its own shards and `serving`."""
+    output = locate("output", target)
+
+    def rewrite(manifest: Manifest) -> None:
+        wanted = manifest.num_shards if num_shards is None else num_shards
+        shards = check_int("num_shards", wanted, low=1, high=MAX_SHARDS)
+        rows = sum(table.sum(ROWS).total for table in manifest.tables.values())
+        chain, metadata = follow(manifest), manifest.metadata
+        row_format = serving or manifest.serving
+        if row_format != manifest.serving and output in [link.folder for link in chain]:
+            raise ValueError(
+                f"{output} is part of the source, which serving={serving!r} would replace with "
+                "less than it holds; choose another folder"
+            )
+        with (
+            open_chain(chain) as histories,
+            Draft(
+                target, metadata=metadata, serving=row_format, checkpoint_id=manifest.id
+            ) as draft,
+            Progress("writing", rows) as progress,
+        ):
+            tables = {
+                name: copy_table(name, history, draft.job, number, shards, progress.advance)
+                for number, (name, history) in enumerate(histories.items())
+            }
+            draft.publish([report(manifest.features, tables)])
+
+    read_latest(locate("source", source), rewrite)
 
 
 def copy_table(
-    history: History, job: Job, number: int, num_shards: int, advance: Callable[[int], None]
+    name: str,
+    history: History,
+    job: Job,
+    number: int,
+    num_shards: int,
+    advance: Callable[[int], None],
 ) -> SavedTable:
-    spec, saved = history.spec, history.links[-1].saved
-    sizes = {name: _shard_sizes(history, s, num_shards) for name, s in spec.sections.items()}
-    counts = [{name: Counts(n[s], 0, n[s]) for name, n in sizes.items()} for s in range(num_shards)]
-    entries = []
-    for first in range(0, num_shards, _MOST_OPEN):
-        shards = range(first, min(first + _MOST_OPEN, num_shards))
-        files = {shard: job.file_name(number, shard) for shard in shards}
+    """Write all of a table's files, as table `number` of `job`."""
+    spec = history.spec.for_serving(job.serving) if job.serving else history.spec
+    folder, saved, entries = job.staging.folder, history.links[-1].saved, []
+    sizes = {s.name: _shard_sizes(history, s, num_shards) for s in spec.sections.values()}
+    at_once = _MOST_OPEN if folder.is_local else _MOST_UPLOADS
+    for first in range(0, num_shards, at_once):
         with contextlib.ExitStack() as stack:
-            writers = {
-                shard: stack.enter_context(
-                    Writer(os.path.join(job.staging, file), lay_out_part(file, spec, counts[shard]))
-                )
-                for shard, file in files.items()
-            }
-            for section in spec.sections.values():
-                _deal(history, section, writers, num_shards, advance)
-            entries += [
-                Entry(file, counts[shard], saved.totals(shard, num_shards), writers[shard].finish())
-                for shard, file in files.items()
-            ]
+            writers = {}
+            for shard in range(first, min(first + at_once, num_shards)):
+                counts = {section: Counts(n[shard], 0, n[shard]) for section, n in sizes.items()}
+                writer = PartWriter(folder, job.file_name(number, shard), spec, counts)
+                writers[shard] = stack.enter_context(writer)
+            for section, columns in passes(spec, folder):
+                if section.removed not in columns:
+                    _deal(name, history, spec, section, columns, writers, num_shards, advance)
+            entries += [w.finish(saved.totals(shard, num_shards)) for shard, w in writers.items()]
     return SavedTable(spec, entries)
 
 
@@ -79,19 +95,29 @@ def _shard_sizes(history: History, section: Section, num_shards: int) -> list[in
 
 
 def _deal(
+    name: str,
     history: History,
+    spec: Spec,
     section: Section,
-    writers: dict[int, Writer],
+    columns: tuple[Column, ...],
+    writers: dict[int, PartWriter],
     num_shards: int,
     advance: Callable[[int], None],
 ) -> None:
-    written = dict.fromkeys(writers, 0)
-    for keys, blocks in merged(history, section, section.columns):
+    """Give each writer its shard's entries of `columns`, which belong to the new `spec`."""
+    old, written = history.spec, dict.fromkeys(writers, 0)
+    copied = [column for column in columns if column != section.keys]
+    sources = [old.values if column == spec.values else column for column in copied]
+    for keys, blocks in merged(history, section, sources):
+        data: dict[Column, np.ndarray] = dict(zip(copied, blocks, strict=True))
+        data[section.keys] = keys
+        if spec.values in data and spec.serving != old.serving:
+            formats = spec.options.dim, old.row_format, spec.row_format
+            data[spec.values] = recode_for_serving(name, keys, blocks[0], *formats)
         shards = shard_of(keys, num_shards)
         for shard, writer in writers.items():
             chosen = np.flatnonzero(shards == shard)
-            writer.write(section.keys, written[shard], keys[chosen])
-            for column, block in zip(section.columns, blocks, strict=True):
-                writer.write(column, written[shard], block.take(chosen, axis=0))
+            for column in columns:
+                writer.write(column, written[shard], data[column].take(chosen, axis=0))
             written[shard] += len(chosen)
-            advance(len(chosen) if section.name == ROWS else 0)
+            advance(len(chosen) if spec.values in columns else 0)

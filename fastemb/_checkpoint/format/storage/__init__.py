@@ -1,0 +1,40 @@
+"""Where checkpoints are kept: a local folder, or an object store through fsspec."""
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from fastemb._checkpoint.format.storage.local import LocalPath
+from fastemb._checkpoint.format.storage.location import Location
+from fastemb._checkpoint.format.storage.remote import Url
+
+_URL = re.compile(r"([A-Za-z][\w+.:-]+)://(.*)", re.DOTALL)
+_URL_FROM_PATHLIB = re.compile(r"[a-z][a-z0-9]+:(?=/)")
+
+
+def locate(name: str, path: Any, storage_options: Any = None) -> Location:
+    """Check the argument called `name`, which is a local path or a URL."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be a folder's path or a URL, got {reprlib.repr(path)}")
+    if not isinstance(storage_options, Mapping | None):
+        kind = type(storage_options).__name__
+        raise TypeError(f"storage_options must be a dict or None, got {kind}")
+    text = os.fsdecode(path)
+    if (url := _URL.fullmatch(text)) and url[1] in ("file", "local"):
+        text, url = url[2], None
+    if not text or "\0" in text:
+        raise ValueError(f"{name} must be a folder's path or a URL, got {text!r}")
+    if url:
+        if "::" in text:  # a cache in between would hide a new manifest
+            raise ValueError(f"{name} must be a plain URL, not a chain of protocols: {text!r}")
+        return Url.of(url[1], url[2], dict(storage_options or {}))
+    if (scheme := _URL_FROM_PATHLIB.match(text)) and not os.path.isdir(scheme[0]):
+        raise ValueError(
+            f"{name} looks like a URL that has lost a slash, as pathlib does to one: {text!r}. "
+            "Pass a URL as a string, or begin a local path with ./"
+        )
+    if storage_options:
+        raise ValueError(f"storage_options is for URLs, but {name} is the local path {text!r}")
+    return LocalPath(os.path.realpath(text))

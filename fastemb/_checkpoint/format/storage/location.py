@@ -1,0 +1,137 @@
+"""What the format needs from a file system or an object store.
+
+Every save gives its files new names, so replacing the manifest switches all of them at once.
+"""
+
+import abc
+import contextlib
+import re
+from collections.abc import Collection, Iterable
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+from fastemb._checkpoint.format.checksum import Bytes
+from fastemb._errors import CheckpointError
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 64 << 20
+PART_NAME = re.compile(r"[0-9]{3,9}-[0-9]{3,9}-[0-9a-f]{16}\.safetensors")
+
+_OPENING = b'{\n "format": "fastemb",'
+_TEMPORARY = (".fastemb-", ".nfs")  # NFS renames a deleted file that is still open
+
+
+class FileError(CheckpointError, OSError):
+    """The system refused to read or write a file. It keeps the `errno`."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}"
+
+
+class Input(Protocol):
+    """An open file, which any thread may read."""
+
+    size: int
+
+    def read_into(self, out: Bytes, position: int) -> int:
+        """Return the number of bytes read, which is 0 only at the end of the file."""
+
+    def map(self) -> Bytes: ...
+
+    def close(self) -> None: ...
+
+
+class Output(Protocol):
+    """A new file. Closing it before `finish` abandons it."""
+
+    def write(self, data: memoryview, position: int) -> None: ...
+
+    def finish(self) -> None:
+        """Make the file durable, and close it."""
+
+    def close(self) -> None: ...
+
+
+class Staging(NamedTuple):
+    """Where a save writes its files before it publishes them."""
+
+    folder: "Location"
+    token: str  # 16 hexadecimal digits that are in the name of each
+
+
+class Location(abc.ABC):
+    """A folder or a file. It can be compared and pickled, and `str` gives its path or URL."""
+
+    is_local: ClassVar[bool]
+    """Whether files can be mapped, and written in any order and by any thread."""
+
+    piece_bytes: ClassVar[int]
+    """How much is worth reading or writing at a time."""
+
+    @abc.abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    @abc.abstractmethod
+    def resolve(self, relative: str) -> Self:
+        """Return the folder at a path that is relative to this one."""
+
+    @abc.abstractmethod
+    def path_to(self, other: "Location") -> str | None:
+        """Return what `resolve` needs to reach `other`, or None if it is in another store."""
+
+    @abc.abstractmethod
+    def names(self) -> list[str] | None:
+        """List a folder. Return None if nothing is here, and refuse a file."""
+
+    @abc.abstractmethod
+    def read(self, limit: int) -> bytes | None:
+        """Return a file's bytes, up to `limit` of them, or None if there is no such file."""
+
+    @abc.abstractmethod
+    def open(self) -> Input: ...
+
+    @abc.abstractmethod
+    def create(self, size: int) -> Output:
+        """Start a new file of about `size` bytes."""
+
+    @abc.abstractmethod
+    def replace(self, size: int) -> contextlib.AbstractContextManager[Output]:
+        """Write a file that takes this one's place if the block ends without an error."""
+
+    @abc.abstractmethod
+    def delete(self) -> bool:
+        """Try to delete a file, and return whether it is gone."""
+
+    @abc.abstractmethod
+    def stage(self) -> contextlib.AbstractContextManager[Staging]:
+        """Begin a save to this folder. At the end, what the manifest does not list is deleted."""
+
+    @abc.abstractmethod
+    def publish(self, staging: Staging, files: Collection[str], manifest: bytes) -> None:
+        """Turn the finished `files` into the checkpoint in this folder."""
+
+    def check_target(self) -> None:
+        """Refuse anything but a new path, an empty folder, or a checkpoint or its remains."""
+        names = {name for name in self.names() or () if not name.startswith(_TEMPORARY)}
+        parts = set(filter(PART_NAME.fullmatch, names))
+        foreign = names - parts - ({MANIFEST} if parts else set())
+        if foreign and (self / MANIFEST).read(len(_OPENING)) != _OPENING:
+            raise CheckpointError(
+                f"{self} is not a checkpoint and is not empty; it was left as it is. "
+                "Save to a new or empty folder"
+            )
+
+    def listed_files(self) -> set[str]:
+        """Return the files that the manifest here lists, whatever its version."""
+        text = (self / MANIFEST).read(MAX_MANIFEST_BYTES)
+        if text is None:
+            return set()
+        listed = PART_NAME.findall(text.decode("latin-1"))
+        # A manifest too damaged to list anything stands for all the files beside it.
+        return set(listed or filter(PART_NAME.fullmatch, self.names() or ()))
+
+    def delete_unlisted(self, names: Iterable[str]) -> bool:
+        """Delete those of `names` that the manifest does not list; no live save may own them."""
+        with contextlib.suppress(CheckpointError):
+            unlisted = set(filter(PART_NAME.fullmatch, names)) - self.listed_files()
+            return sum((self / name).delete() for name in unlisted) == len(unlisted)
+        return False
