@@ -60,7 +60,9 @@ def test_a_row_that_a_format_cannot_hold_is_refused_by_key(name, held, too_large
 
     np.testing.assert_allclose(recode(held)[1], held, rtol=0.01)
     for row in ([0, np.nan], [-np.inf, 0]):
-        with pytest.raises(ValueError, match=r"table 't', the row of the key -7 is NaN or infinite"):
+        with pytest.raises(
+            ValueError, match=r"table 't', the row of the key -7 is NaN or infinite"
+        ):
             recode(row)
     if too_large:
         with pytest.raises(ValueError, match=f"key -7 is too large for {name}"):

@@ -147,9 +147,7 @@ def read_manifest(folder: Location) -> Manifest:
         cause = "no such folder" if folder.names() is None else f"{MANIFEST} is missing"
         raise CheckpointError(f"{folder} is not a checkpoint: {cause}")
     if len(text) > MAX_MANIFEST_BYTES:
-        raise CheckpointError(
-            f"{path}: over {len(text) - 1:,} bytes, too large for a manifest"
-        )
+        raise CheckpointError(f"{path}: over {len(text) - 1:,} bytes, too large for a manifest")
     try:
         return _parse(folder, _unseal(path, text))
     except (TypeError, ValueError, ArithmeticError, RecursionError) as error:

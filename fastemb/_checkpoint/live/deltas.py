@@ -84,7 +84,7 @@ def _check_next(tables: dict[str, Table], delta: Manifest) -> None:
             cause = f"{who} is not at its base, {delta.base.path}: a link is missing or foreign"
         elif has_changed(table._store, mark):
             cause = f"{who} has changed since its base, {delta.base.path}"
-        elif table._options != delta.tables[name].spec.options:
+        elif delta.serving or table._options != delta.tables[name].spec.options:
             cause = f"{who} has other options"
         else:
             continue

@@ -65,6 +65,7 @@ def load_mapped(
         )
 
     def read(manifest: Manifest) -> Table | Collection:
+        _refuse_serving(manifest)
         with open_chain(follow(manifest), mapped=True) as histories:
             tables: dict[str, Table] = {n: MappedTable(h, custom) for n, h in histories.items()}
         for name, table in tables.items():
@@ -94,6 +95,7 @@ def _load(
 ) -> Table | Collection:
     if expected_id not in (None, manifest.id):
         raise CheckpointError(f"{manifest.folder} was replaced while its shards were loading")
+    _refuse_serving(manifest)
     arguments = _table_arguments(manifest, custom)
     with open_chain(follow(manifest), shard) as histories:
         parts = [part for history in histories.values() for part in history.parts]
@@ -103,6 +105,11 @@ def _load(
             for name, table in tables.items():
                 _replay(table._store, name, histories[name], progress)
     return put_together(tables, manifest.features)
+
+
+def _refuse_serving(manifest: Manifest) -> None:
+    if manifest.serving:
+        raise CheckpointError(f"{manifest.folder}: a serving checkpoint cannot be loaded yet")
 
 
 def _replay(store: Store, name: str, history: History, progress: Progress) -> None:
