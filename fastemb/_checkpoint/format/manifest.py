@@ -129,8 +129,8 @@ class Manifest:
         text = seal(record)
         if len(text) > MAX_MANIFEST_BYTES:
             raise ValueError(
-                f"the manifest would take {len(text):,} bytes, over the limit of {MAX_MANIFEST_BYTES:,}; "
-                "keep large metadata in a file of its own"
+                f"the manifest would take {len(text):,} bytes, over the limit of "
+                f"{MAX_MANIFEST_BYTES:,}; keep large metadata in a file of its own"
             )
         return text
 
