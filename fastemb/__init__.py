@@ -1,19 +1,25 @@
 """Fast, exact training of huge sparse embedding tables on CPUs."""
 
 from fastemb import init, optim, policies
-from fastemb._bags import Bags
-from fastemb._checkpoint import apply_delta, load, read_metadata, save
-from fastemb._collection import Collection
+
+try:  # PORTING
+    from fastemb._checkpoint import apply_delta, load, read_metadata, save
+except ImportError:
+    pass
+from fastemb._engine.rows import Rows
 from fastemb._errors import CheckpointError, FastembError
-from fastemb._gradient_buffer import GradientBuffer
 from fastemb._keys import combine_keys, hash_keys, shard_of
-from fastemb._rows import Rows
-from fastemb._table import Table
+from fastemb._tables.bags import Bags
+from fastemb._tables.block import Block
+from fastemb._tables.collection import Collection, warmup
+from fastemb._tables.gradient_buffer import GradientBuffer
+from fastemb._tables.table import Table
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Bags",
+    "Block",
     "CheckpointError",
     "Collection",
     "FastembError",
@@ -30,7 +36,8 @@ __all__ = [
     "read_metadata",
     "save",
     "shard_of",
+    "warmup",
 ]
 
-for _class in (Bags, Collection, GradientBuffer, Rows, Table):
+for _class in (Bags, Block, Collection, GradientBuffer, Rows, Table, warmup):
     _class.__module__ = __name__  # pickles then name the public module

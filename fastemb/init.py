@@ -5,21 +5,25 @@ import dataclasses as _dataclasses
 import numpy as _np
 
 from fastemb import _checks
-from fastemb._kernels import initialize as _kernel
+from fastemb._records import first_values as _kernel
 
 __all__ = ["Constant", "Normal", "TruncatedNormal", "Uniform"]
 
 
 class _Initializer:
-    def _start(self, seed: int) -> _kernel.Start:
+    def _first_values(self, seed: int) -> _kernel.FirstValues:
         raise NotImplementedError
 
     def _check(self, name: str, **limits: float) -> None:
         vars(self)[name] = _checks.check_real(name, getattr(self, name), infinite=False, **limits)
 
 
-def _start(kind: int, offset: float, scale: float, ceiling: float, seed: int) -> _kernel.Start:
-    return _kernel.Start(kind, _np.float32(offset), _np.float32(scale), _np.float32(ceiling), seed)
+def _draws(
+    kind: int, offset: float, scale: float, ceiling: float, seed: int
+) -> _kernel.FirstValues:
+    return _kernel.FirstValues(
+        distribution=kind, offset=offset, scale=scale, ceiling=ceiling, seed=seed
+    )
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -31,8 +35,8 @@ class Constant(_Initializer):
     def __post_init__(self) -> None:
         self._check("value")
 
-    def _start(self, seed: int) -> _kernel.Start:
-        return _start(_kernel.CONSTANT, self.value, 0, self.value, seed)
+    def _first_values(self, seed: int) -> _kernel.FirstValues:
+        return _draws(_kernel.CONSTANT, self.value, 0, self.value, seed)
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -47,9 +51,9 @@ class Uniform(_Initializer):
         self._check("high", low=self.low)
         _checks.check_real("high - low", self.high - self.low)
 
-    def _start(self, seed: int) -> _kernel.Start:
+    def _first_values(self, seed: int) -> _kernel.FirstValues:
         ceiling = float(_np.nextafter(_np.float32(self.high), _np.float32(self.low)))
-        return _start(_kernel.UNIFORM, self.low, self.high - self.low, ceiling, seed)
+        return _draws(_kernel.UNIFORM, self.low, self.high - self.low, ceiling, seed)
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -67,13 +71,13 @@ class _Bell(_Initializer):
 class Normal(_Bell):
     """Normal. With 24 random bits a value, it reaches 5.4 `std` from `mean`."""
 
-    def _start(self, seed: int) -> _kernel.Start:
-        return _start(_kernel.NORMAL, self.mean, self.std, _np.inf, seed)
+    def _first_values(self, seed: int) -> _kernel.FirstValues:
+        return _draws(_kernel.NORMAL, self.mean, self.std, _np.inf, seed)
 
 
 @_dataclasses.dataclass(frozen=True)
 class TruncatedNormal(_Bell):
     """Normal, kept within two `std` of `mean`; as in TensorFlow, `std` is that before the cut."""
 
-    def _start(self, seed: int) -> _kernel.Start:
-        return _start(_kernel.TRUNCATED_NORMAL, self.mean, self.std, _np.inf, seed)
+    def _first_values(self, seed: int) -> _kernel.FirstValues:
+        return _draws(_kernel.TRUNCATED_NORMAL, self.mean, self.std, _np.inf, seed)

@@ -2,9 +2,7 @@ import os
 
 import pytest
 
-from fastemb._kernels import launch
 
-launch.CHECK_TYPES = True
 
 
 def pytest_collection_modifyitems(items):

@@ -69,7 +69,7 @@ class Native:
         words = [*body.__module__.split(".")[1:], body.__name__, *[variant] * bool(variant)]
         self.__name__ = "_".join(word.strip("_") for word in words)
         self.__doc__, self.__module__ = body.__doc__, body.__module__
-        hints = inspect.get_annotations(body)
+        hints = inspect.get_annotations(body, eval_str=True)
         self.parameters = tuple(native_type(hints[name]) for name in hints if name != "return")
         self._body, self._options = body, OPTIONS | options
         self._sources = (body.__module__, __name__, *sources)

@@ -7,14 +7,13 @@ Instruction" (Intel, 2009). It is about ten times as fast as zlib's tables.
 import functools
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, advance, call_llvm
+from fastemb._jit.internals import WORD, call_llvm, cpu_features
+from fastemb._jit.kernels import kernel
+from fastemb._jit.pointers import BytePtr, advance, reach
 
 BLOCK = 64
 _PAIR = ir.VectorType(ir.IntType(64), 2)
@@ -23,8 +22,7 @@ _ONE_BLOCK_ON = (0x154442BD4, 0x1C6E41596)  # x**544 and x**480 modulo the polyn
 
 @functools.cache
 def can_fold() -> bool:
-    chosen = numba.config.CPU_FEATURES
-    return "+pclmul" in (get_host_cpu_features() if chosen is None else chosen).split(",")
+    return "+pclmul" in cpu_features()
 
 
 @intrinsic
@@ -32,7 +30,8 @@ def _absorb(_: Any, state: Any, block: Any) -> Any:
     """Move the 64 bytes of `state` one block on, and add `block`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pairs = [builder.bitcast(pointer, _PAIR.as_pointer()) for pointer in arguments]
+        blocks = [reach(builder, pointer, WORD(0), WORD(BLOCK)) for pointer in arguments]
+        pairs = [builder.bitcast(address, _PAIR.as_pointer()) for address in blocks]
         for lane in range(BLOCK // 16):
             held, given = (builder.gep(pointer, [ir.IntType(32)(lane)]) for pointer in pairs)
             factors = builder.load(held, align=1), _PAIR(_ONE_BLOCK_ON)
@@ -46,7 +45,7 @@ def _absorb(_: Any, state: Any, block: Any) -> Any:
 
 
 @kernel
-def fold(task: int, state: Pointer, data: Pointer, blocks: int) -> None:
+def fold(state: BytePtr, data: BytePtr, blocks: int) -> None:
     """Fold into `state` the `blocks` of `data` that follow it. Needs `can_fold`."""
     for number in range(blocks):
         _absorb(state, advance(data, number * BLOCK))

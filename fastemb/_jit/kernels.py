@@ -71,9 +71,15 @@ class Kernel(Native):
         _bind(share_words, threads, phase, None)()
         check_bounds()
 
-    def for_packed_structs(self) -> Callable[[int, bytes, int], int]:
-        """Return the quickest way to call a kernel of ``(crew, structs: BytePtr, count: int)``."""
-        pack, enter, address, threads_at = _packer(3 + CHECKED), _enter(), self.address, pool.address
+    @functools.cached_property
+    def on_structs(self) -> Callable[[int, bytes, int], int]:
+        """The quickest way to call a kernel of ``(crew, structs: BytePtr, count: int)``."""
+        pack, enter, address, threads_at = (
+            _packer(3 + CHECKED),
+            _enter(),
+            self.address,
+            pool.address,
+        )
 
         def run(threads: int, structs: bytes, count: int) -> int:
             return enter(pack(address, threads, threads_at, 0, id(structs) + _BYTES_DATA, count))

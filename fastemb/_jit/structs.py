@@ -144,13 +144,13 @@ class Struct(ctypes.Structure, metaclass=_StructMeta):
                 actions.append(partial(setattr, self, name, value))
                 continue
             elif hasattr(value, "follow"):  # memory that moves as it grows
-                actions += value.follow(self.words(name))
+                actions += value.follow(self._view_of(name))
             else:
                 actions.append(partial(setattr, self, f"_{name}", words_of(value, kind)))
             actions.append(partial(vars(self).__setitem__, name, value))
         return actions
 
-    def words(self, name: str) -> Any:
+    def _view_of(self, name: str) -> Any:
         """Return the two words of a pointer field, in a view that does not keep this alive."""
         return (ctypes.c_int64 * 2).from_address(self.address + self.native_fields[name][0])
 
@@ -235,7 +235,8 @@ def _data_of_object(builder: Any, array: Any, field: ArrayObject) -> Any:
         if CHECKED:
             axes = builder.load(_place(builder, array, head + 8, ir.IntType(32)))
             lengths, strides = (
-                builder.load(_place(builder, array, head + at, WORD.as_pointer())) for at in (16, 24)
+                builder.load(_place(builder, array, head + at, WORD.as_pointer()))
+                for at in (16, 24)
             )
             builder.store(WORD(field.kind.item_size), size)
             with cgutils.for_range(builder, builder.sext(axes, WORD)) as axis:

@@ -8,8 +8,7 @@ from numba.extending import overload
 from numpy.typing import ArrayLike
 
 from fastemb._checks import as_keys
-from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, inline
+from fastemb._jit import Int64Ptr, inline, kernel
 from fastemb._keys.murmur import fmix64
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # fmix64 leaves 0, the commonest id, where it is
@@ -50,7 +49,7 @@ def combine_keys(a: ArrayLike, b: ArrayLike, /) -> Any:
             ) from None
         left, right = np.broadcast_to(left, shape), np.broadcast_to(right, shape)
     keys = np.empty(left.shape, np.int64)
-    _combine_all(1, 1, keys.size, left.ravel(), right.ravel(), keys.ravel())
+    _combine_all(keys.size, left.ravel(), right.ravel(), keys.ravel())
     return keys[()]
 
 
@@ -60,7 +59,7 @@ def _combine(a: int, b: int) -> np.int64:
 
 
 @kernel
-def _combine_all(_task: int, count: int, a: Pointer, b: Pointer, keys: Pointer) -> None:
+def _combine_all(count: int, a: Int64Ptr, b: Int64Ptr, keys: Int64Ptr) -> None:
     for i in range(count):
         keys[i] = _combine(a[i], b[i])
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._kernels.pointers import inline
+from fastemb._jit import inline
 
 _SHIFT = np.uint64(33)
 _FIRST = np.uint64(0xFF51AFD7ED558CCD)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastemb._checks import Int64s, as_keys, check_int
-from fastemb._kernels.pointers import inline
+from fastemb._jit import inline
 from fastemb._keys.murmur import fmix64
 
 

@@ -109,7 +109,7 @@ def _hash_numpy(array: NDArray[Any], seed: int) -> Int64s:
         native = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
         data, offsets = np.empty(array.nbytes, np.uint8), np.empty(array.size + 1, np.int64)
         failed = np.full(1, -1)
-        encode_utf8(1, 1, array.size, size // 4, native.view(np.uint32), data, offsets, failed)
+        encode_utf8(array.size, size // 4, native.view(np.uint32), data, offsets, failed)
         if failed[0] >= 0:
             raise _not_unicode(failed[0])
         return _hash_spans(data, offsets[:-1], offsets[1:], seed)
@@ -218,7 +218,7 @@ def _hash_arrow(array: Any, seed: int) -> Int64s:
 
 def _hash_spans(data: NDArray[np.uint8], starts: Int64s, ends: Int64s, seed: int) -> Int64s:
     keys, failed = np.empty(len(starts), np.int64), np.full(1, -1)
-    hash_spans(1, 1, len(keys), data, len(data), starts, ends, seed, keys, failed)
+    hash_spans(len(keys), data, len(data), starts, ends, seed, keys, failed)
     if failed[0] >= 0:
         raise ValueError(f"strings is damaged: the offsets of value {failed[0]} leave its data")
     return keys

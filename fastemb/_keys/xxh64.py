@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, advance, inline, move_bytes, on_stack
+from fastemb._jit import BytePtr, Int64Ptr, Pointer, UInt32Ptr, advance, cast, inline, kernel
 
 _u = np.uint64
 _P1 = _u(0x9E3779B185EBCA87)
@@ -18,9 +17,7 @@ _P5 = _u(0x27D4EB2F165667C5)
 @inline
 def _load(data: Pointer, at: int) -> Any:
     """Read 8 unaligned bytes as one number. Numba's targets are all little-endian."""
-    word = on_stack(_u(0))
-    move_bytes(word, advance(data, at), 8)  # compiles to one load
-    return word[0]
+    return cast(advance(data, at), np.uint64)[0]
 
 
 @inline
@@ -80,15 +77,14 @@ def _hash_tail(state: Any, word: Any, size: int) -> Any:
 
 @kernel
 def hash_spans(
-    _task: int,
     count: int,
-    data: Pointer,
+    data: BytePtr,
     size: int,
-    starts: Pointer,
-    ends: Pointer,
+    starts: Int64Ptr,
+    ends: Int64Ptr,
     seed: int,
-    out: Pointer,
-    failed: Pointer,
+    out: Int64Ptr,
+    failed: Int64Ptr,
 ) -> None:
     """Set ``out[i]`` to the hash of ``data[starts[i]:ends[i]]``, or fail at a span outside it."""
     for i in range(count):
@@ -114,13 +110,12 @@ def hash_spans(
 
 @kernel
 def encode_utf8(
-    _task: int,
     count: int,
     width: int,
-    points: Pointer,
-    data: Pointer,
-    offsets: Pointer,
-    failed: Pointer,
+    points: UInt32Ptr,
+    data: BytePtr,
+    offsets: Int64Ptr,
+    failed: Int64Ptr,
 ) -> None:
     """Pack rows of code points, less their trailing zeros, or fail at one that is not Unicode."""
     at = 0

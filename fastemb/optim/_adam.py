@@ -52,6 +52,10 @@ class Adam(Optimizer):
     def _updates_every_row(self) -> bool:
         return not self.lazy_adam
 
+    @property
+    def _depends_on_step_number(self) -> bool:
+        return self.bias_correction
+
     def slots(self) -> tuple[Slot, ...]:
         return Slot("momenta"), Slot("velocities")
 

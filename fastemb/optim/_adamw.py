@@ -31,6 +31,10 @@ class AdamW(Optimizer):
     beta2: float = bounded(0.999, low=0, below=1)
     epsilon: float = bounded(1e-8, low=0)
 
+    @property
+    def _depends_on_step_number(self) -> bool:
+        return True
+
     def slots(self) -> tuple[Slot, ...]:
         return Slot("momenta"), Slot("velocities")
 

@@ -108,6 +108,11 @@ class Optimizer:
     def _updates_every_row(self) -> bool:
         return False
 
+    @property
+    def _depends_on_step_number(self) -> bool:
+        """If not, a built-in optimizer's `coefficients` is called only when the rate changes."""
+        return False
+
 
 def _check_range(name: str, low: float | None, high: float | None) -> None:
     if low == float("inf") or high == float("-inf"):

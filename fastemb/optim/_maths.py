@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastemb._kernels.lanes import LANES, add_lanes, fill, load
-from fastemb._kernels.pointers import as_pointers, inline
+from fastemb._jit import data_of, inline
+from fastemb._jit.lanes import LANES, add_lanes, fill, load
 from fastemb.optim._base import Vector
 
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
@@ -28,6 +28,6 @@ def sum_of_squares(values: Vector) -> float:
     """Add in lanes: vectorised, yet in an order that the compiler cannot vary."""
     total = fill(0)
     for column in range(0, values.size, LANES):
-        lanes = load(as_pointers(values), column, values.size)
+        lanes = load(data_of(values), column, values.size)
         total = total + lanes * lanes
     return add_lanes(total)

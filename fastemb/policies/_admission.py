@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from fastemb._checks import check_int
-from fastemb._store.directory import MAX_ROWS
+from fastemb._index.buckets import MAX_ROWS
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fastemb._checks import check_int
-from fastemb._kernels.usage import COUNT, LAST_STEP
-from fastemb._store.store import Limits
+from fastemb._index.eviction import Order
+from fastemb._records.schema import COUNT, LAST_STEP
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,16 @@ class _RowLimit:
 class LRU(_RowLimit):
     """Keep at most `max_rows`, evicting the rows whose last update is oldest."""
 
-    def _limits(self) -> Limits:
-        return Limits(max_rows=self.max_rows, score=LAST_STEP)
+    def _order(self) -> Order:
+        return Order.by(LAST_STEP, max_rows=self.max_rows)
 
 
 @dataclass(frozen=True)
 class LFU(_RowLimit):
     """Keep at most `max_rows`, evicting the rows whose keys occurred least often in updates."""
 
-    def _limits(self) -> Limits:
-        return Limits(max_rows=self.max_rows, score=COUNT)
+    def _order(self) -> Order:
+        return Order.by(COUNT, max_rows=self.max_rows)
 
 
 @dataclass(frozen=True)
@@ -40,5 +40,5 @@ class TTL:
     def __post_init__(self) -> None:
         vars(self).update(steps=check_int("steps", self.steps, low=1))
 
-    def _limits(self) -> Limits:
-        return Limits(max_age=self.steps, score=LAST_STEP)
+    def _order(self) -> Order:
+        return Order.by(LAST_STEP, max_age=self.steps)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from fastemb._checks import Float32s, Int64s
 from fastemb._gradients import Given, take_step
-from fastemb._rows import Rows
+from fastemb._engine.rows import Rows
 from fastemb._store.batch import Batch, Gradients
-from fastemb._table import Table
+from fastemb._tables.table import Table
 from fastemb.ray._inbox import Change, Clock, Inbox, Paused, Rank
 
 Operation = Callable[..., Any]

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from fastemb import _checkpoint
 from fastemb._checkpoint.members import take_apart
-from fastemb._collection import Collection
-from fastemb._table import Table
+from fastemb._tables.collection import Collection
+from fastemb._tables.table import Table
 from fastemb.ray._actor import Shard
 from fastemb.ray._sender import at_one_moment
 from fastemb.ray._shards import Shards

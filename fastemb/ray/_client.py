@@ -8,7 +8,7 @@ import numpy as np
 from fastemb._checks import Float32s, Int64s, check_real
 from fastemb._gradients import Given
 from fastemb._kernels.threads import Team, work_of
-from fastemb._options import Options
+from fastemb._engine.options import Options
 from fastemb._store.batch import Batch, join
 from fastemb._store.buffers import Buffers
 from fastemb._store.stepping import scan_for_non_finite

@@ -5,9 +5,9 @@ from types import MappingProxyType
 
 from numpy.typing import ArrayLike
 
-from fastemb._bags import Ids, as_batch
+from fastemb._tables.bags import Ids, as_batch
 from fastemb._checks import Float32s
-from fastemb._collection import check_features, gradients_by_table
+from fastemb._tables.collection import check_features, gradients_by_table
 from fastemb._store.batch import Batch
 from fastemb.ray._client import Client
 from fastemb.ray._handle import Handle, PendingLookup

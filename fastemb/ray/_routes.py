@@ -12,8 +12,8 @@ from fastemb._kernels.half import FLOAT32
 from fastemb._kernels.initialize import ZEROS
 from fastemb._kernels.records import Field
 from fastemb._kernels.threads import Team, work_of
-from fastemb._rows import Rows
-from fastemb._sharding import shard_of
+from fastemb._engine.rows import Rows
+from fastemb._keys import shard_of
 from fastemb._store.batch import Batch, Gradients
 from fastemb._store.buffers import Buffers
 from fastemb._store.reading import read_batch

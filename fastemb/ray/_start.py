@@ -9,11 +9,11 @@ from typing import Any, overload
 from fastemb import _checkpoint
 from fastemb._checkpoint.manifest import ONLY_TABLE
 from fastemb._checkpoint.members import take_apart
-from fastemb._collection import Collection
-from fastemb._options import Options
+from fastemb._tables.collection import Collection
+from fastemb._engine.options import Options
 from fastemb._store.region import FileRegion
 from fastemb._store.turns import Turn, wait_to_read
-from fastemb._table import Table
+from fastemb._tables.table import Table
 from fastemb.ray import _actor, _checkpoints
 from fastemb.ray._client import Client
 from fastemb.ray._collection import DistributedCollection

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastemb import _transfer
-from fastemb._bags import Ids, as_batch
+from fastemb._tables.bags import Ids, as_batch
 from fastemb._checks import Float32s, Int64s, as_keys, check_choice
 from fastemb._gradients import check_gradients
-from fastemb._rows import Rows
-from fastemb._sharding import check_shard
-from fastemb._table import MISSING, Table, check_assignment, check_out
+from fastemb._engine.rows import Rows
+from fastemb._keys import check_shard
+from fastemb._tables.table import MISSING, Table, check_assignment, check_out
 from fastemb.optim import Optimizer
 from fastemb.ray import _actor
 from fastemb.ray._actor import Operation

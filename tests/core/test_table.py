@@ -7,9 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastemb import Rows, Table, init, optim, policies, shard_of
-from fastemb._store.batch import Batch
-from fastemb._store.buffers import Buffers
-from fastemb._store.grouping import Grouping
 from tests.core.support import EDGE_KEYS, random_grads, state
 
 
@@ -229,17 +226,17 @@ def test_compact_gives_memory_back():
 
 def test_growth_remaps_the_rows_and_does_not_copy_them():
     table = sgd_table(256)
-    memory = table._store.records._memory
+    memory = table._backend.rows.records.data._memory
     for start in range(0, 5000, 100):
         table.assign(np.arange(start, start + 100), np.full((100, 256), start))
-    assert table._store.records._memory is memory
+    assert table._backend.rows.records.data._memory is memory
     assert_array_equal(table.lookup(np.arange(0, 5000, 100))[:, 255], np.arange(0, 5000, 100))
 
 
 def test_growth_copies_when_a_view_pins_the_map():
     table = sgd_table(256)
     table.assign([0], np.ones((1, 256)))
-    pinned = table._store.records.array  # as a frame in a stored traceback would
+    pinned = table._backend.rows.records.data.array  # as a frame in a stored traceback would
     table.assign(np.arange(1, 100), np.zeros((99, 256)))
     assert table.lookup(0).all()
     assert len(pinned) < 100 * 1024
@@ -269,13 +266,3 @@ def test_a_result_too_large_for_the_caches_is_right_at_any_alignment(misplaced):
     out = room[start : start + expected.size].reshape(expected.shape)
     assert np.array_equal(table.lookup(keys, out=out), expected)
     assert np.array_equal(table.lookup(keys), expected)
-
-
-@pytest.mark.parametrize("pairs", [128, 129, 2048, 40_000])
-def test_a_batch_of_pairs_fits_the_room_for_sums(pairs):
-    keys = np.tile(np.arange(pairs), 2)
-    grouping = Grouping.fit(None, len(keys), 1, Buffers())
-    grouping.partition(Batch(keys, keys.shape), keys, keys, 1)
-    sums = grouping.group_and_sum(keys.astype(np.float32), 1, 1)
-    numbers, distinct = grouping.list(1)
-    assert sums[~grouping.entries["source"][numbers]].tolist() == (2 * distinct).tolist()

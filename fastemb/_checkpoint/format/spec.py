@@ -11,7 +11,7 @@ from fastemb._checkpoint.format.json_codec import BUILT_IN, Classes, Json, count
 from fastemb._checkpoint.format.row_formats import ROW_FORMATS, RowFormat
 from fastemb._checks import MAX_DIM, check_choice
 from fastemb._errors import CheckpointError
-from fastemb._options import Options
+from fastemb._engine.options import Options
 from fastemb.optim import Optimizer
 
 ROWS, WAITING = "rows", "waiting"

@@ -22,7 +22,7 @@ from fastemb._kernels.launch import Call, commit
 from fastemb._kernels.update import SATURATED
 from fastemb._store.directory import Directory
 from fastemb._store.turns import Turn, wait_to_read, wait_to_write
-from fastemb._table import Table
+from fastemb._tables.table import Table
 
 
 class _Changes(NamedTuple):

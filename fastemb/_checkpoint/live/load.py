@@ -19,13 +19,13 @@ from fastemb._checkpoint.live.records import Blocks
 from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import Int64s
-from fastemb._collection import Collection
+from fastemb._tables.collection import Collection
 from fastemb._errors import CheckpointError
 from fastemb._kernels.index import ABSENT
 from fastemb._kernels.launch import commit
 from fastemb._store.directory import NOTHING
 from fastemb._store.store import Store, plan_erase
-from fastemb._table import Table
+from fastemb._tables.table import Table
 
 _BACKLOG = 16
 

@@ -18,10 +18,10 @@ from fastemb._kernels.initialize import ZEROS
 from fastemb._kernels.launch import Strand, tasks_for
 from fastemb._kernels.search import SCRATCH, search
 from fastemb._kernels.threads import Team
-from fastemb._rows import Rows
+from fastemb._engine.rows import Rows
 from fastemb._store.batch import Batch
 from fastemb._store.reading import read_batch
-from fastemb._table import Table
+from fastemb._tables.table import Table
 from fastemb.optim import Optimizer
 
 

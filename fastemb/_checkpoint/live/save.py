@@ -28,7 +28,7 @@ from fastemb._kernels.usage import COUNT, LAST_STEP
 from fastemb._store.directory import Directory
 from fastemb._store.store import Store
 from fastemb._store.turns import Turn, wait_to_read
-from fastemb._table import Table
+from fastemb._tables.table import Table
 
 _MOST_OPEN = 128
 

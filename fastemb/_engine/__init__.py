@@ -1,0 +1,1 @@
+"""One table's state and lock, and every operation on them. Input is checked before it is here."""

@@ -1,0 +1,148 @@
+"""What `Table` and `Collection` need of the place where rows live. Arguments arrive checked."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastemb._checks import Float32s, Int64s
+from fastemb._engine.locking import locked
+from fastemb._engine.options import Options
+from fastemb._engine.rows import Rows
+from fastemb._errors import FastembError, absent_key_error
+from fastemb._memory.buffers import Buffers
+from fastemb._records.batch import Batch, Gradients
+from fastemb._records.reading import Reader, read
+from fastemb._records.schema import ABSENT
+from fastemb.optim import Optimizer
+
+Read = tuple[Any, Batch, Float32s | None, int]
+"""A backend, what to look up in it, where to put that if not in a new array, and its pitch."""
+
+Change = tuple[Any, Sequence[Gradients], Any]
+"""A backend, the gradients that join to make its step, and a learning rate or None."""
+
+
+class Backend(abc.ABC):
+    """A read-only backend gives the reason as `refusal`, and leaves the changing methods alone.
+
+    `look_up` and `take_step` serve all the tables of a call, which have backends of one kind.
+    """
+
+    options: Options
+    refusal: str | None = None
+
+    @property
+    @abc.abstractmethod
+    def step(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def optimizer(self) -> Optimizer | None: ...
+
+    @abc.abstractmethod
+    def look_up(self, reads: Sequence[Read], missing: str) -> list[Float32s]: ...
+
+    @abc.abstractmethod
+    def contains(self, keys: Int64s) -> NDArray[np.bool_]: ...
+
+    @abc.abstractmethod
+    def keys(self) -> Int64s: ...
+
+    @abc.abstractmethod
+    def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
+        """`keys`, if given, are sorted and distinct."""
+
+    @abc.abstractmethod
+    def stats(self) -> dict[str, int]: ...
+
+    @abc.abstractmethod
+    def size(self) -> int: ...
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Return the middle of a table's repr, without waiting for anything."""
+
+    def pickled(self) -> dict[str, Any]:
+        """Return the `options` of an ordinary table like this one, its `rows` and its `totals`."""
+        raise TypeError("this table cannot be copied")
+
+    def warm_up(self) -> None:
+        """Compile what this table will need."""
+        return
+
+    def refuse(self) -> NoReturn:
+        raise FastembError(self.refusal)
+
+    def take_step(self, changes: Sequence[Change]) -> None:
+        self.refuse()
+
+    def set_optimizer(self, optimizer: Optimizer | None) -> None:
+        self.refuse()
+
+    def assign(self, keys: Int64s, values: Float32s) -> None:
+        self.refuse()
+
+    def load(self, rows: Rows) -> None:
+        self.refuse()
+
+    def remove(self, keys: Int64s) -> int:
+        self.refuse()
+
+    def compact(self) -> None:
+        self.refuse()
+
+
+class InProcess(Backend):
+    """A backend whose rows this process can read: in its own memory, or in mapped files."""
+
+    reader: Reader
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.buffers = options, Buffers()
+        self.is_stale_copy: Any = None  # in a forked child: a test of whether the rows have changed
+
+    def look_up(self, reads: Sequence[Read], missing: str) -> list[Float32s]:
+        return locked([backend for backend, *_ in reads], False, _look_up, reads, missing)
+
+    def contains(self, keys: Int64s) -> NDArray[np.bool_]:
+        return locked([self], False, self.reader.finder.rows_of, keys) != ABSENT
+
+    def warm_up(self) -> None:
+        locked([self], False, self.reader.compile_all)
+
+    def counted_lookups(self) -> dict[str, int]:
+        return {"lookups": self.reader.lookups, "misses": self.reader.misses}
+
+    def require_intact(self) -> None:
+        """Call after reading records."""
+        if self.is_stale_copy and self.is_stale_copy():
+            raise FastembError(
+                "the parent process has changed this file-backed table since the fork; share a "
+                "checkpoint opened with fastemb.load(path, mmap=True) instead"
+            )
+
+
+def _look_up(reads: Sequence[Read], missing: str) -> list[Float32s]:
+    native, results = [], []
+    for backend, batch, out, pitch in reads:
+        reader = backend.reader
+        if missing == "error":
+            _require_present(reader, batch.keys.reshape(-1))
+        if out is None:
+            out = backend.buffers.empty((*batch.shape, pitch), np.float32)
+        native.append((reader, batch, out, pitch))
+        results.append(out)
+    read(native, missing == "zeros")
+    for backend, _, _, _ in reads:
+        if backend.is_stale_copy:
+            backend.require_intact()
+    return results
+
+
+def _require_present(reader: Reader, keys: Int64s) -> None:
+    if len(absent := keys[reader.finder.rows_of(keys) == ABSENT]):
+        reader.count(len(keys), len(absent))
+        raise absent_key_error(absent[0])

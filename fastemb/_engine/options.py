@@ -1,0 +1,74 @@
+"""A table's fixed options, checked."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+from fastemb._checks import MAX_DIM, check_bool, check_choice, check_int
+from fastemb._records.formats import TRAINABLE
+from fastemb.init import Constant, Normal, TruncatedNormal, Uniform
+from fastemb.policies import LFU, LRU, TTL, MinCount
+
+_INITIALIZERS = (Constant, Uniform, Normal, TruncatedNormal)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `Table` that define it, apart from its optimizer."""
+
+    dim: int
+    initializer: Any
+    seed: int
+    check_finite: bool
+    dtype: str
+    admission: MinCount | None
+    eviction: LRU | LFU | TTL | None
+
+    def __post_init__(self) -> None:
+        dim = check_int("dim", self.dim, low=1, high=MAX_DIM)
+        default = TruncatedNormal(0.0, 1 / math.sqrt(dim))
+        vars(self).update(
+            dim=dim,
+            initializer=default if self.initializer is None else self.initializer,
+            seed=check_int("seed", self.seed, low=-(2**63), high=2**64 - 1),
+            check_finite=check_bool("check_finite", self.check_finite),
+            dtype=check_choice("dtype", _dtype_name(self.dtype), TRAINABLE),
+        )
+        for name, kinds, expected in (
+            ("initializer", _INITIALIZERS, "one of fastemb.init's, such as init.Constant(0)"),
+            ("admission", (MinCount,), "policies.MinCount(n) or None"),
+            ("eviction", (LRU, LFU, TTL), "policies.LRU, LFU or TTL, or None"),
+        ):
+            if (given := getattr(self, name)) is not None:
+                kind = next((kind for kind in type(given).__mro__ if kind in kinds), None)
+                if kind is None:
+                    raise TypeError(f"{name} must be {expected}; got {given!r}")
+                # A subclass can only preset fields, and a checkpoint could not name it.
+                fields = dataclasses.fields(kind)
+                vars(self)[name] = kind(**{f.name: getattr(given, f.name) for f in fields})
+
+    @property
+    def signed_seed(self) -> int:
+        """The seed's 64 bits, as kernels take them."""
+        return (self.seed + 2**63) % 2**64 - 2**63
+
+    @property
+    def has_counters(self) -> bool:
+        return self.admission is not None or self.eviction is not None
+
+
+def _dtype_name(dtype: Any) -> Any:
+    """Accept NumPy's dtypes and scalar types as well as names."""
+    name = dtype.__name__ if isinstance(dtype, type) else getattr(dtype, "name", dtype)
+    return name if isinstance(name, str) else dtype
+
+
+def check_path(path: Any) -> str | None:
+    if not isinstance(path, str | bytes | os.PathLike | None):
+        raise TypeError(f"path must be a file's path or None, got {path!r}")
+    if path is None:
+        return None
+    if not (text := os.fsdecode(path)) or "\0" in text:
+        raise ValueError(f"path must be a file's path or None, got {text!r}")
+    return text

@@ -1,0 +1,104 @@
+"""What kernels know of a table, and of a step in progress."""
+
+import numpy as np
+
+from fastemb._engine.section import KeyList, Section
+from fastemb._grouping.groups import Groups
+from fastemb._grouping.parts import Parts
+from fastemb._jit import BytePtr, FloatPtr, Int64Ptr, Struct, inline, struct
+from fastemb._keys.mixing import mix
+from fastemb._memory.workspace import Workspace
+from fastemb._records.reading import Reader
+
+TOTALS = ("admitted", "evicted", "saturated", "overflowed")
+"""What a table has counted in its life. Copies and checkpoints carry these."""
+
+# Why a step has not begun,
+NEEDS_WORKSPACE, NEEDS_ROOM, NEEDS_SAVE_TO_END, IS_NOT_FINITE, IS_PAST_LAST_STEP = 1, 2, 4, 8, 16
+NOT_BEGUN = 31
+# and what Python should see to after one that has.
+HAS_FAILED_ROWS, HAS_OVERFLOWED, HAS_SPARE_WORKSPACE = 32, 64, 128
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+@struct
+class State(Struct):
+    rows: Section
+    waiting: Section  # null without an admission policy
+    reader: Reader
+    workspace: Workspace
+    small_steps: int  # in a row, that needed much less than the workspace
+    dim: int
+    check_finite: bool
+    slots_offset: int  # bytes into a record
+    fresh_slots: BytePtr
+    min_count: int
+    plan_admission: int  # the addresses of these two kernels
+    admit: int
+    step: int
+    admitted: int
+    evicted: int
+    saturated: int
+    overflowed: int
+    has_told_of_overflow: bool
+    failed: int  # rows of this step on which a user's rule raised
+
+
+@struct
+class Settings(Struct):
+    """What happens around an optimizer's rule."""
+
+    one_by_one: bool
+    clips_or_decays: bool
+    clips_weights: bool
+    gradient_min: np.float32
+    gradient_max: np.float32
+    decay: np.float32
+    weight_min: np.float32
+    weight_max: np.float32
+
+
+@struct
+class Step(Struct):
+    """One way to step a table: with gradients, or with borrowed rows, which come grouped."""
+
+    table: State
+    groups: Groups
+    parts: Parts  # null if `groups` is given
+    write: int  # the address of the kernel that changes the rows of one part
+    create: int  # of the one that fills new records first, or 0
+    plan_idle: int  # of the two that update the rows outside the batch, or 0
+    update_idle: int
+    settings: Settings
+    coefficients: FloatPtr
+    values: FloatPtr  # borrowed rows
+    slots: FloatPtr
+    slot_widths: Int64Ptr  # then a 0
+    # The plan.
+    status: int
+    scratch: FloatPtr  # for each thread
+    new: KeyList
+    new_groups: Int64Ptr
+    leaving: KeyList  # this and the next two: keys that wait for admission
+    counted: KeyList
+    newcomers: KeyList
+    idle: Groups
+    victims: Int64Ptr  # scratch
+    most_victims: int  # at a time
+
+    def __init__(self, table: State, **fields: object) -> None:
+        lists = {name: KeyList() for name in ("new", "leaving", "counted", "newcomers")}
+        super().__init__(table=table, **lists, **fields)
+
+
+@inline
+def scratch_floats(dim: int) -> int:
+    """For one thread: a gradient, a sum, a row, and a gap against false sharing."""
+    return 3 * (dim + 15 & -16) + 32
+
+
+@inline
+def noise_of_step(table: State) -> int:
+    """Seed the stochastic rounding of the step that is being taken."""
+    return mix(table.reader.field.first_values.seed ^ (table.step + 1) * _GOLDEN & 2**63 - 1)

@@ -1,0 +1,152 @@
+"""The one way to put given rows into tables, or to take keys out: all of it, or none."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastemb._checks import Int64s
+from fastemb._engine.section import KeyList, Section, add, erase, refile, use
+from fastemb._jit import (
+    GRAIN,
+    Action,
+    BytePtr,
+    Crew,
+    Int64Ptr,
+    Struct,
+    item,
+    kernel,
+    null,
+    share,
+    struct,
+    threads_for,
+)
+from fastemb._records.schema import ABSENT, COUNTER_COLUMNS, Column, Schema
+from fastemb._records.writing import copy_spans, side_by_side
+
+NO_KEYS = np.empty(0, np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Upsert:
+    """A change to one section.
+
+    Attributes
+    ----------
+    keys, removed : distinct keys, none of which is in both
+        Those of `removed` that are not there are passed over.
+    columns : column name to a C-ordered array of its stored bytes
+        It has an item for each key, or for each of `places`. Counters must not be negative.
+    places : each key's item in the columns, or None if that is its own place
+    keeps_the_rest : bool
+        Leave a present key's other columns as they are. Otherwise they start fresh.
+    """
+
+    keys: Int64s = dataclasses.field(default_factory=lambda: NO_KEYS)
+    columns: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    removed: Int64s = dataclasses.field(default_factory=lambda: NO_KEYS)
+    places: Int64s | None = None
+    keeps_the_rest: bool = False
+
+
+@struct
+class Edit(Struct):
+    """An `Upsert`, with its keys found and room made for them."""
+
+    section: Section
+    removed: KeyList
+    new: KeyList  # the first of `keys`
+    keys: Int64Ptr
+    rows: Int64Ptr
+    places: Int64Ptr
+    count: int
+    step: int
+    spans: BytePtr
+    span_count: int
+    fresh_spans: BytePtr
+    fresh_span_count: int
+    fresh_rows: int  # how many of `rows` get the fresh spans
+    grain: int
+
+    def __init__(self, section: Section, upsert: Upsert, schema: Schema | None, step: int) -> None:
+        """A section with no `schema` has no records. New counters are those of a row made at `step`."""
+        gone = section.finder.rows_of(upsert.removed) if len(upsert.removed) else NO_KEYS
+        removed = KeyList(keys=upsert.removed[gone != ABSENT], rows=gone[gone != ABSENT])
+        removed.size = len(removed.keys)
+        keys, places, rows = upsert.keys, upsert.places, np.full(len(upsert.keys), ABSENT)
+        if section.size and len(keys):
+            rows = section.finder.rows_of(keys)
+        added = int(np.count_nonzero(is_new := rows == ABSENT))
+        if 0 < added < len(keys):
+            order = np.concatenate([np.flatnonzero(is_new), np.flatnonzero(~is_new)])
+            keys, rows, places = (
+                keys[order],
+                rows[order],
+                order if places is None else places[order],
+            )
+        stride = schema.stride if schema else 0
+        section.reserve(added, stride)
+        super().__init__(section=section, removed=removed, keys=keys, rows=rows, places=places)
+        self.set(new=KeyList(keys=keys, rows=rows, size=added), count=len(keys), step=step)
+        self.size_after = section.size + added - removed.size
+        self.changing = len(keys) - added + removed.size
+        self.grain = 1 + 64 * GRAIN // (64 + stride)
+
+        columns = (schema.columns if schema else {}) | (
+            COUNTER_COLUMNS if section.usage is not None else {}
+        )
+        given, fresh = [], []
+        for name, column in columns.items() if len(keys) else ():
+            if name in upsert.columns:
+                block = upsert.columns[name].view(np.uint8).reshape(-1, column.size)
+                assert len(block) > (len(keys) - 1 if places is None else places.max())
+                given.append(section.span(column, block, stride=stride))
+            else:
+                fresh.append(section.span(column, _fresh_value(column, step), stride=stride))
+        self.set(spans=side_by_side(given), fresh_spans=side_by_side(fresh), kept=(given, fresh))
+        self.span_count, self.fresh_span_count = len(given), len(fresh)
+        self.fresh_rows = (added if upsert.keeps_the_rest else len(keys)) if fresh else 0
+
+
+def _fresh_value(column: Column, step: int) -> NDArray[Any]:
+    if column.format is None:
+        return np.array([step if column.name == "last_steps" else 0], np.int64)
+    assert column.name != "values"
+    return np.full(column.width, column.fill, np.float32)
+
+
+@kernel
+def _apply(crew: Crew, edits: BytePtr, count: int) -> None:
+    for number in range(count):
+        edit = item(edits, Edit, number)
+        section, rows, no_array = edit.section, edit.rows, null(np.int64)
+        section.finder.known = 0
+        erase(crew, section, edit.removed.keys, edit.removed.rows, edit.removed.size)
+        add(crew, section, edit.new, edit.step)
+        if section.changes:
+            share(crew, use, edit.count, GRAIN, section, edit.keys, rows, no_array, 0)
+        fresh, given = edit.fresh_span_count, edit.span_count
+        share(
+            crew,
+            copy_spans,
+            edit.fresh_rows,
+            edit.grain,
+            edit.fresh_spans,
+            fresh,
+            rows,
+            no_array,
+            1,
+        )
+        share(crew, copy_spans, edit.count, edit.grain, edit.spans, given, rows, edit.places, 1)
+        refile(section, rows, edit.count)
+
+
+def applying(edits: Sequence[Edit]) -> Action:
+    """Return the native call that makes `edits`, which the caller keeps until it has run."""
+    work = sum(
+        edit.count * (2 + edit.section.records.stride // 64) + 2 * edit.removed.size
+        for edit in edits
+    )
+    return _apply.action(threads_for(work), side_by_side(edits), len(edits))

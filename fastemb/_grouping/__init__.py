@@ -1,0 +1,1 @@
+"""A batch by distinct key."""

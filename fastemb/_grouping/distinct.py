@@ -1,0 +1,252 @@
+"""Group a batch outside any step: its distinct keys, or the sums of its gradients by key."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastemb._checks import Float32s, Int64s
+from fastemb._grouping.groups import Groups, group, padded, term_adder, terms_of
+from fastemb._grouping.joining import Joined, join
+from fastemb._grouping.parts import Parts, deal, find_repeats
+from fastemb._jit import (
+    BytePtr,
+    Crew,
+    FloatPtr,
+    Int32Ptr,
+    Int64Ptr,
+    Kernel,
+    Struct,
+    Task,
+    advance,
+    kernel,
+    move_bytes,
+    share,
+    struct,
+    threads_for,
+    work_of,
+)
+from fastemb._jit.cpu import FLUSHING_MODE, set_float_mode
+from fastemb._memory.buffers import Buffers
+from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
+from fastemb._records.batch import MAX_BATCH, Gradients, pack_feature
+from fastemb._records.reading import Finder, keys_are_rows
+from fastemb._records.schema import rows_ahead
+from fastemb._records.widths import ANY_WIDTH
+
+_add_terms = term_adder(ANY_WIDTH)
+
+
+class Distinct(NamedTuple):
+    keys: Int64s  # in order of first occurrence
+    counts: Int64s
+    index: np.ndarray  # int32: each given key's place in `keys`
+
+
+class Sums(NamedTuple):
+    keys: Int64s  # distinct, in no order
+    grads: Float32s
+    occurrences: Int64s
+
+
+def check_batch_size(count: int) -> None:
+    if count > MAX_BATCH:
+        raise ValueError(f"ids must hold at most {MAX_BATCH:,} keys a call, got {count:,}")
+
+
+@struct
+class _Numbering(Struct):
+    parts: Parts
+    finder: Finder
+    links: Int32Ptr  # for each entry: its key's first entry, or in that one, minus the key's count
+    numbers: Int32Ptr  # for each first entry: its key's place in `keys`
+    firsts_before: Int64Ptr  # each chunk
+    keys: Int64Ptr
+    counts: Int64Ptr
+    index: Int32Ptr
+
+
+@kernel
+def _link_entries(task: Task, numbering: _Numbering) -> None:
+    parts = numbering.parts
+    for part in range(task.first, task.last):
+        start = parts.starts[part]
+        size, links = parts.starts[part + 1] - start, advance(numbering.links, start)
+        if part & 1 or not size:
+            for i in range(size):
+                links[i] = start if i else -size
+            continue
+        first_of, firsts, repeats, tallies, distinct = find_repeats(parts, part, task.worker)
+        for j in range(size - distinct):
+            first = first_of[repeats[j]]
+            links[repeats[j]] = start + first
+            tallies[first] += 1
+        for j in range(distinct):
+            links[firsts[j]] = -tallies[firsts[j]]
+
+
+@kernel
+def _number_chunks(task: Task, numbering: _Numbering, count: int, phase: int) -> None:
+    """Count each chunk's first occurrences; then number them; then number the repeats."""
+    chunks, entry_of, given = numbering.parts.chunks, numbering.parts.ranks, numbering.finder.keys
+    links, numbers, index = numbering.links, numbering.numbers, numbering.index
+    for chunk in range(task.first, task.last):
+        first, last = count * chunk // chunks, count * (chunk + 1) // chunks
+        if phase == 0:
+            positions, found = advance(numbering.finder.rows, first), 0
+            for i in range(first, last):
+                link = links[entry_of[i]]
+                index[i], positions[found] = entry_of[i] if link < 0 else link, i
+                found += link < 0
+            numbering.firsts_before[chunk + 1] = found
+        elif phase == 1:
+            positions, before = (
+                advance(numbering.finder.rows, first),
+                numbering.firsts_before[chunk],
+            )
+            for number in range(before, numbering.firsts_before[chunk + 1]):
+                i = positions[number - before]
+                numbering.keys[number], numbering.counts[number] = given[i], -links[index[i]]
+                numbers[index[i]] = number
+        else:
+            for i in range(first, last):
+                index[i] = numbers[index[i]]
+
+
+@kernel
+def _find_distinct(
+    crew: Crew, numbering: _Numbering, joined: Joined, features: BytePtr, workspace: Workspace
+) -> int:
+    parts, finder, workspace.used = numbering.parts, numbering.finder, 0
+    if not join(crew, joined, features, finder, workspace, 0):
+        return -1
+    numbering.links = take_int32s(workspace, joined.count)
+    numbering.numbers = take_int32s(workspace, joined.count)
+    numbering.firsts_before = before = take_int64s(workspace, 8 * crew.helpers + 9)
+    if not deal(crew, parts, joined, finder, workspace):
+        return -1
+    share(crew, _link_entries, parts.count, 2, numbering)
+    share(crew, _number_chunks, parts.chunks, 1, numbering, joined.count, 0)
+    before[0] = 0
+    for chunk in range(parts.chunks):
+        before[chunk + 1] += before[chunk]
+    for phase in range(1, 3):
+        share(crew, _number_chunks, parts.chunks, 1, numbering, joined.count, phase)
+    return before[parts.chunks]
+
+
+@struct
+class _Totals(Struct):
+    groups: Groups
+    scratch: FloatPtr
+    before: Int64Ptr  # the groups before each part
+    keys: Int64Ptr
+    occurrences: Int64Ptr
+    grads: FloatPtr
+
+
+@kernel
+def _sum_parts(task: Task, totals: _Totals) -> None:
+    groups = totals.groups
+    dim = groups.joined.dim
+    total = advance(totals.scratch, task.worker * 2 * padded(dim))
+    for part in range(task.first, task.last):
+        terms = terms_of(groups, part, dim, rows_ahead(4 * dim))
+        term = start = groups.starts[part]
+        for number in range(start, start + groups.sizes[part]):
+            place = totals.before[part] + number - start
+            totals.keys[place] = groups.keys[number]
+            totals.occurrences[place] = groups.occurrences[number]
+            source = total
+            if groups.summed[part] >= 0:
+                source = advance(groups.sums, groups.summed[part] * dim)
+            else:
+                _add_terms(total, terms, term, term + groups.counts[number], dim)
+            move_bytes(advance(totals.grads, place * dim), source, 4 * dim)
+            term += groups.counts[number]
+
+
+@kernel
+def _sum_by_key(
+    crew: Crew,
+    totals: _Totals,
+    features: BytePtr,
+    parts: Parts,
+    finder: Finder,
+    workspace: Workspace,
+) -> int:
+    groups, workspace.used = totals.groups, 0
+    if not join(crew, groups.joined, features, finder, workspace, 0):
+        return -1
+    if not group(crew, groups, parts, finder, workspace, 1):
+        return -1
+    totals.scratch = take_floats(workspace, (crew.helpers + 1) * 2 * padded(groups.joined.dim))
+    totals.before = before = take_int64s(workspace, groups.parts + 1)
+    if is_short(workspace):
+        return -1
+    before[0] = 0
+    for part in range(groups.parts):
+        before[part + 1] = before[part] + groups.sizes[part]
+    set_float_mode(FLUSHING_MODE)  # as in a step
+    share(crew, _sum_parts, groups.parts, 2, totals)
+    return before[groups.parts]
+
+
+class _Scratch:
+    def __init__(self) -> None:
+        self.workspace, self.parts = Workspace(), Parts()
+        self.finder = Finder(kernel=keys_are_rows, source=None)  # with no table, any numbers do
+        self.finder.compile()
+
+
+class Grouper:
+    """Keeps the memory of one grouping for the next. Any thread may use it."""
+
+    _MOST_KEPT = 256 << 20  # bytes
+
+    def __init__(self) -> None:
+        self.buffers = Buffers()
+        self._idle: list[_Scratch] = []
+
+    def clear(self) -> None:
+        self.buffers.clear()
+        self._idle = []
+
+    def distinct(self, keys: Int64s) -> Distinct:
+        count, empty = keys.size, self.buffers.empty
+        scratch, found = self._scratch_for(count), empty((2, count), np.int64)
+        index = empty(keys.shape, np.int32)
+        numbering = _Numbering(
+            parts=scratch.parts, finder=scratch.finder, keys=found[0], counts=found[1], index=index
+        )
+        feature = np.frombuffer(pack_feature(0, id(keys), count, *[0] * 9, 1), np.uint8)
+        size = self._run(scratch, _find_distinct, 2 * count, numbering, Joined(), feature)
+        return Distinct(found[0, :size], found[1, :size], index)
+
+    def sum_by_key(self, parts: Sequence[Gradients], dim: int) -> Sums:
+        """Join `parts` in order and sum them, to the same bits as a step does."""
+        count, empty = sum(part.batch.keys.size for part in parts), self.buffers.empty
+        scratch, found = self._scratch_for(count), empty((2, count), np.int64)
+        grads, groups = empty((count, dim), np.float32), Groups(joined=Joined(dim=dim))
+        totals = _Totals(groups=groups, keys=found[0], occurrences=found[1], grads=grads)
+        features = np.frombuffer(b"".join(part.packed(0, len(parts)) for part in parts), np.uint8)
+        arguments = (totals, features, scratch.parts, scratch.finder)
+        size = self._run(scratch, _sum_by_key, work_of(count, dim), *arguments) if parts else 0
+        return Sums(found[0, :size], grads[:size], found[1, :size])
+
+    def _scratch_for(self, count: int) -> _Scratch:
+        check_batch_size(count)
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            scratch = _Scratch()
+        if count > scratch.finder.capacity:
+            scratch.finder.make_room(count + count // 8)
+        return scratch
+
+    def _run(self, scratch: _Scratch, native: Kernel, work: int, *arguments: object) -> int:
+        while (size := native(threads_for(work), *arguments, scratch.workspace)) < 0:
+            scratch.workspace.grow(scratch.finder.capacity)
+        if scratch.workspace.size <= self._MOST_KEPT:
+            self._idle = [scratch]
+        return size

@@ -1,0 +1,158 @@
+"""Join the features of one step into one batch, with private keys and checked gradients."""
+
+import numpy as np
+
+from fastemb._checks import Float32s
+from fastemb._jit import (
+    GRAIN,
+    BytePtr,
+    Crew,
+    FloatPtr,
+    Int32Ptr,
+    Int64Ptr,
+    Struct,
+    Task,
+    advance,
+    call,
+    cell,
+    inline,
+    item,
+    kernel,
+    move_bytes,
+    null,
+    share,
+    struct,
+    threads_for,
+)
+from fastemb._jit.lanes import LANES, add_lanes, fill, load
+from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
+from fastemb._records.batch import Feature
+from fastemb._records.reading import Finder
+
+_STREAMS = 4  # the hardware fetches further ahead when it follows several
+_FLOATS_A_TASK = 1 << 14
+
+
+@struct
+class Joined(Struct):
+    """A batch by position. Its keys and their rows are in the finder."""
+
+    count: int
+    dim: int
+    grads: FloatPtr
+    pitch: int
+    gradient_rows: int
+    sources: Int32Ptr  # each position's row of `grads`; null if that is the position itself
+    scales: FloatPtr  # null if all are 1
+    occurrences: Int64Ptr  # for each row of `grads`; null if all are 1
+    is_not_finite: int
+
+
+@kernel
+def _locate(task: Task, finder: Finder, keys: Int64Ptr, position: int) -> None:
+    """Copy keys and find them, unless the last lookup did. Later phases read the copy, so a caller
+    who changes the keys meanwhile cannot corrupt anything."""
+    first, count = position + task.first, task.last - task.first
+    given, copy = advance(keys, task.first), advance(finder.keys, first)
+    difference = int(first + count > finder.known)
+    for i in range(0 if difference else count):
+        difference |= given[i] ^ copy[i]
+    if difference:
+        move_bytes(copy, given, 8 * count)
+        call(finder.find, finder.index, copy, count, advance(finder.rows, first))
+
+
+@inline
+def _has_non_finite(values: FloatPtr, count: int) -> bool:
+    length = count // (_STREAMS * LANES) * LANES
+    total = fill(0)  # times zero, only a finite value is not NaN
+    for i in range(0, length, LANES):
+        part = fill(0)
+        for stream in range(_STREAMS):
+            place = i + stream * length
+            part = part + load(values, place, place + LANES) * 0.0
+        total = total + part
+    for i in range(_STREAMS * length, count, LANES):
+        total = total + load(values, i, count) * 0.0
+    return add_lanes(total) != 0
+
+
+@kernel
+def _find_non_finite(task: Task, values: FloatPtr, dim: int, pitch: int, found: Int64Ptr) -> None:
+    rows = 1 if pitch == dim else task.last - task.first
+    length = dim * (task.last - task.first) // rows
+    for row in range(task.first, task.first + rows):
+        if _has_non_finite(advance(values, row * pitch), length):
+            found[0] = 1
+
+
+def is_finite(values: Float32s) -> bool:
+    """Test a C-ordered array at the speed of memory."""
+    found, threads = np.zeros(1, np.int64), threads_for(values.size // LANES)
+    _find_non_finite.over(values.size, threads, values, 1, 1, found, grain=_FLOATS_A_TASK)
+    return not found[0]
+
+
+@kernel
+def _spread(task: Task, joined: Joined, feature: Feature, position: int, first_row: int) -> None:
+    """Give the keys of some rows of gradients their source, and move what has to lie together."""
+    offsets, sources, dim = feature.offsets, advance(joined.sources, position), joined.dim
+    origin = offsets[0] if offsets else 0
+    for row in range(task.first, task.last if joined.sources else 0):
+        start, stop = (offsets[row], offsets[row + 1]) if offsets else (row, row + 1)
+        for i in range(start - origin, stop - origin):
+            sources[i] = first_row + row
+    for row in range(task.first, task.last if feature.siblings > 1 else 0):
+        target = advance(joined.grads, (first_row + row) * dim)
+        move_bytes(target, advance(feature.values, row * feature.pitch), 4 * dim)
+        if joined.occurrences:
+            joined.occurrences[first_row + row] = (
+                feature.occurrences[row] if feature.occurrences else 1
+            )
+        start, stop = (offsets[row], offsets[row + 1]) if offsets else (row, row + 1)
+        for i in range(start - origin, stop - origin if joined.scales else 0):
+            joined.scales[position + i] = feature.scales[i] if feature.scales else 1
+
+
+@kernel
+def join(
+    crew: Crew, joined: Joined, features: BytePtr, finder: Finder, workspace: Workspace, check: int
+) -> int:
+    """Fill `joined` from a feature and its siblings. Return whether there was room for it."""
+    head, dim = item(features, Feature, 0), joined.dim
+    count = rows = 0
+    has_bags = has_scales = has_occurrences = False
+    for number in range(head.siblings):
+        feature = item(features, Feature, number)
+        count += feature.count
+        rows += feature.bags if feature.offsets else feature.count
+        has_bags |= bool(feature.offsets)
+        has_scales |= bool(feature.scales)
+        has_occurrences |= bool(feature.occurrences)
+    joined.count, joined.gradient_rows, joined.is_not_finite = count, rows, 0
+    joined.grads, joined.pitch = head.values, head.pitch
+    joined.scales, joined.occurrences = head.scales, head.occurrences
+    joined.sources = take_int32s(workspace, count) if has_bags else null(np.int32)
+    if head.siblings > 1:
+        joined.grads, joined.pitch = take_floats(workspace, rows * dim), dim
+        if has_scales:
+            joined.scales = take_floats(workspace, count)
+        if has_occurrences:
+            joined.occurrences = take_int64s(workspace, rows)
+    if is_short(workspace) or count > finder.capacity:
+        return 0
+    position = first_row = 0
+    for number in range(head.siblings):
+        feature = item(features, Feature, number)
+        own_rows = feature.bags if feature.offsets else feature.count
+        share(crew, _locate, feature.count, GRAIN, finder, feature.keys, position)
+        if has_bags or head.siblings > 1:
+            grain = 1 + GRAIN * own_rows // (feature.count + 1)
+            share(crew, _spread, own_rows, grain, joined, feature, position, first_row)
+        position += feature.count
+        first_row += own_rows
+    finder.known = 0  # grouping overwrites them
+    if check and not has_occurrences:  # sums of checked gradients may overflow, as in any step
+        grain, found = 1 + _FLOATS_A_TASK // dim, cell(joined, "is_not_finite")
+        share(crew, _find_non_finite, rows, grain, joined.grads, dim, joined.pitch, found)
+    return 1

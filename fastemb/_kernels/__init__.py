@@ -1,1 +1,0 @@
-"""Numba kernels: arrays in, arrays out. They trust their arguments and never raise."""

@@ -1,0 +1,1 @@
+"""Memory that kernels work in: regions that grow, workspaces and recycled results."""

@@ -1,0 +1,149 @@
+"""A call's ids and gradients, checked, and the form in which kernels get them."""
+
+import ctypes
+import struct as packing
+from typing import Any
+
+import numpy as np
+
+from fastemb._checks import Float32s, Int64s
+from fastemb._jit import FloatArray, FloatPtr, Int64Array, Int64Ptr, Struct, kernel, struct
+
+MAX_BATCH = 2**31 - 1  # positions are int32
+
+
+@struct
+class Feature(Struct):
+    """One batch of a native call. Python packs these side by side, and keeps their arrays."""
+
+    table: int  # the address of what reads or trains it
+    keys: Int64Array
+    count: int
+    values: FloatArray  # the result or the gradients: a row for each key, or for each bag
+    pitch: int  # floats from one such row to the next
+    offsets: Int64Array  # null if there are no bags; the first need not be 0
+    bags: int
+    weights: FloatArray
+    divisors: FloatArray  # of each bag's sum
+    scales: FloatArray  # each key's share of its bag's gradient
+    reads_zeros: int  # for an absent key
+    occurrences: Int64Array  # if the gradients are sums, already checked: of how many each is
+    siblings: int  # the features of this step of this table, which lie together
+    position: int  # this and the next are the kernel's own notes
+    work: int
+
+
+FEATURE_SIZE = ctypes.sizeof(Feature)
+pack_feature = packing.Struct("13q16x").pack
+_NO_BAGS = (0, 0, 0, 0, 0)
+
+
+class Batch:
+    """C-ordered `keys`, and the `shape` of their result less its last axis."""
+
+    __slots__ = ("divisors", "keys", "offsets", "pooling", "scales", "shape", "weights")
+
+    def __init__(
+        self,
+        keys: Int64s,
+        shape: tuple[int, ...],
+        offsets: Int64s | None = None,
+        weights: Float32s | None = None,
+        divisors: Float32s | None = None,
+        scales: Float32s | None = None,
+    ) -> None:
+        self.keys, self.shape, self.offsets = keys, shape, offsets
+        self.weights, self.divisors, self.scales = weights, divisors, scales
+        self.pooling: tuple[int, ...] = _NO_BAGS  # as a `Feature` has them
+        if offsets is not None:
+            arrays = [0 if array is None else id(array) for array in (weights, divisors, scales)]
+            self.pooling = (id(offsets), shape[0], *arrays)
+
+    @classmethod
+    def of_bags(
+        cls, keys: Int64s, offsets: Int64s, weights: Float32s | None, combiner: str
+    ) -> "Batch":
+        bags = len(offsets) - 1
+        if combiner == "sum":
+            return cls(keys, (bags,), offsets, weights, None, weights)
+        divisors, scales = np.empty(bags, np.float32), np.empty(len(keys), np.float32)
+        _weigh_bags(offsets, bags, weights, combiner == "sqrtn", divisors, scales)
+        return cls(keys, (bags,), offsets, weights, divisors, scales)
+
+    def some_bags(self, first: int, last: int) -> "Batch":
+        """Return the bags from `first` up to `last`, with no copy."""
+        assert self.offsets is not None and 0 <= first <= last <= self.shape[0]
+        offsets = self.offsets[first : last + 1]
+        origin = self.offsets.item(0)
+        keys = slice(offsets.item(0) - origin, offsets.item(-1) - origin)
+        weights, divisors, scales = (
+            None if array is None else array[part]
+            for array, part in zip(
+                (self.weights, self.divisors, self.scales),
+                (keys, slice(first, last), keys),
+                strict=True,
+            )
+        )
+        return Batch(self.keys[keys], (last - first,), offsets, weights, divisors, scales)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arrays = (self.offsets, self.weights, self.divisors, self.scales)
+        return Batch, (self.keys, self.shape, *arrays)
+
+
+class Gradients:
+    """A batch with its gradients, whose rows are `pitch` floats apart, and their `name` in errors."""
+
+    __slots__ = ("batch", "name", "occurrences", "pitch", "values")
+
+    def __init__(
+        self,
+        name: str,
+        batch: Batch,
+        values: Float32s,
+        pitch: int,
+        occurrences: Int64s | None = None,
+    ) -> None:
+        self.name, self.batch, self.values, self.pitch = name, batch, values, pitch
+        self.occurrences = occurrences
+
+    def packed(self, table: int, siblings: int) -> bytes:
+        batch, occurrences = self.batch, 0 if self.occurrences is None else id(self.occurrences)
+        keys = batch.keys
+        return pack_feature(
+            table,
+            id(keys),
+            keys.size,
+            id(self.values),
+            self.pitch,
+            *batch.pooling,
+            0,
+            occurrences,
+            siblings,
+        )
+
+
+def pitch_of(rows: Float32s) -> int:
+    """Return the floats between the rows of a C-ordered array, or of a slice of its columns."""
+    return rows.shape[-1] if rows.flags.c_contiguous else rows.strides[0] // 4
+
+
+@kernel
+def _weigh_bags(
+    offsets: Int64Ptr,
+    bags: int,
+    weights: FloatPtr,
+    root_of_squares: int,
+    divisors: FloatPtr,
+    scales: FloatPtr,
+) -> None:
+    """Find what each bag's sum is divided by, and each key's share of its bag's gradient."""
+    for bag in range(bags):
+        total = 0.0
+        for i in range(offsets[bag], offsets[bag + 1]):
+            weight = np.float64(weights[i]) if weights else 1.0
+            total += weight * weight if root_of_squares else weight
+        divisor = np.float32(np.sqrt(total) if root_of_squares else total)
+        divisors[bag] = divisor
+        for i in range(offsets[bag], offsets[bag + 1]):
+            scales[i] = (weights[i] if weights else np.float32(1)) / divisor if divisor else 0

@@ -1,0 +1,227 @@
+"""A lookup, of one table or of many, as one native call: find a block of keys, then read it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastemb._checks import MAX_INT64, Float32s, Int64s
+from fastemb._jit import (
+    BytePtr,
+    Crew,
+    Int64Ptr,
+    Struct,
+    Task,
+    address_of,
+    advance,
+    call,
+    cell,
+    exchange,
+    fetch_add,
+    item,
+    kernel,
+    move_bytes,
+    on_stack,
+    share,
+    struct,
+    struct_at,
+    threads_for,
+    work_of,
+)
+from fastemb._memory.region import zeros
+from fastemb._records.batch import Batch, Feature, pack_feature, pitch_of
+from fastemb._records.first_values import first_values_kernel
+from fastemb._records.formats import FLOAT32, RowFormat
+from fastemb._records.gather import Field, gather_kernel, pool_kernel
+from fastemb._records.schema import Records
+from fastemb._records.widths import width_for
+
+_BLOCK = 4096  # keys
+_UNIT = 1536  # cache lines that are worth a task
+
+
+@struct
+class Finder(Struct):
+    """Finds keys' rows. A step usually follows a lookup of its keys, so it keeps the last result.
+
+    It is made with a `kernel` of ``(index, keys, count, rows)``, which returns the number of
+    absent keys, and with the `source`, a struct, that this takes as its index.
+    """
+
+    find: int
+    index: int
+    keys: Int64Ptr
+    rows: Int64Ptr
+    capacity: int
+    known: int  # how many of them hold; whatever changes the index sets this to 0
+    is_taken: int  # by a lookup
+    taken_by: int
+
+    def compile(self) -> None:
+        self.set(find=self.kernel.address, index=self.source.address if self.source else 0)
+
+    def make_room(self, count: int) -> None:
+        keys, rows = zeros(2 * count, np.int64).reshape(2, count)
+        self.set(keys=keys, rows=rows, capacity=count, known=0)
+
+    def rows_of(self, keys: Int64s) -> Int64s:
+        self.compile()
+        rows = np.empty(keys.shape, np.int64)
+        _find_rows.over(keys.size, threads_for(2 * keys.size), self, keys, rows)
+        return rows
+
+
+@kernel
+def _find_rows(task: Task, finder: Finder, keys: Int64Ptr, rows: Int64Ptr) -> None:
+    count = task.last - task.first
+    call(finder.find, finder.index, advance(keys, task.first), count, advance(rows, task.first))
+
+
+@kernel
+def keys_are_rows(index: int, keys: Int64Ptr, count: int, rows: Int64Ptr) -> int:
+    move_bytes(rows, keys, 8 * count)
+    return 0
+
+
+@struct
+class Reader(Struct):
+    """Reads one column of some records by key."""
+
+    finder: Finder
+    field: Field
+    gather: int
+    pool: int
+    lookups: int
+    misses: int
+
+    def __init__(
+        self, finder: Finder, field: Field, format: RowFormat, unseen_format: RowFormat = FLOAT32
+    ) -> None:
+        """The records are in `format`, and first values are rounded to `unseen_format`."""
+        super().__init__(finder=finder, field=field)
+        self._formats, self.dim = (format, unseen_format), field.dim
+        self.lines_a_key = work_of(1, field.dim)
+        self.compiled_below = [0, 0]  # keys in a call, without and with bags
+
+    def compile(self, keys: int, has_bags: bool) -> None:
+        width, limit = width_for(keys, self.dim)
+        self.finder.compile()
+        if first := self.field.first_values:
+            first.write = first_values_kernel(self._formats[1]).address
+        if has_bags:
+            self.pool = pool_kernel(self._formats[0], width).address
+        else:
+            self.gather = gather_kernel(self._formats[0], width).address
+        self.compiled_below[has_bags] = limit
+
+    def compile_all(self) -> None:
+        threads_for(MAX_INT64)
+        _look_up.on_structs  # noqa: B018
+        for keys, has_bags in itertools.product((0, MAX_INT64), (False, True)):
+            self.compile(keys, has_bags)
+
+    def count(self, lookups: int, misses: int) -> None:
+        _count(self, lookups, misses)
+
+
+@kernel
+def _count(reader: Reader, lookups: int, misses: int) -> None:
+    fetch_add(cell(reader, "lookups"), lookups)
+    fetch_add(cell(reader, "misses"), misses)
+
+
+@kernel
+def _read_part(feature: Feature, first: int, last: int) -> None:
+    """Read the keys, or the bags, from `first` up to `last`."""
+    reader, offsets = struct_at(feature.table, Reader), feature.offsets
+    finder, own_rows = reader.finder, on_stack(np.int64, _BLOCK)
+    start, end = first, last
+    if offsets:
+        start, end = offsets[first] - offsets[0], offsets[last] - offsets[0]
+    misses = 0
+    while first < last:
+        stop = min(start + _BLOCK, end)
+        keys, rows = advance(feature.keys, start), own_rows
+        if feature.position >= 0:
+            kept = advance(finder.keys, feature.position + start)
+            move_bytes(kept, keys, 8 * (stop - start))
+            keys, rows = kept, advance(finder.rows, feature.position + start)
+        misses += call(finder.find, finder.index, keys, stop - start, rows)
+        if offsets:
+            first = call(reader.pool, reader.field, feature, rows, start, stop, first, last)
+        else:
+            call(reader.gather, reader.field, feature, rows, start, stop)
+            first = stop
+        start = stop
+    if misses:
+        fetch_add(cell(reader, "misses"), misses)
+
+
+@kernel
+def _read_units(task: Task, features: BytePtr, count: int, units: int) -> None:
+    for number in range(count):
+        feature = item(features, Feature, number)
+        start = feature.work
+        stop = item(features, Feature, number + 1).work if number + 1 < count else units
+        first, last = max(task.first, start) - start, min(task.last, stop) - start
+        if first < last:
+            items = feature.bags if feature.offsets else feature.count
+            _read_part(feature, items * first // (stop - start), items * last // (stop - start))
+
+
+@kernel
+def _look_up(crew: Crew, features: BytePtr, count: int) -> None:
+    units = 0  # of work; a feature's `work` is where its own begin
+    for number in range(count):
+        feature = item(features, Feature, number)
+        reader = struct_at(feature.table, Reader)
+        finder = reader.finder
+        fetch_add(cell(reader, "lookups"), feature.count)
+        feature.work, feature.position = units, -1
+        units += 1 + max(feature.count, feature.bags) * (2 + reader.field.dim // 16) // _UNIT
+        # Lookups run together, and one of them at a time leaves its rows to the next step.
+        if finder.capacity and not exchange(cell(finder, "is_taken"), 1):
+            finder.taken_by, finder.known = address_of(features), 0
+        is_ours = finder.taken_by == address_of(features)
+        if is_ours and finder.known + feature.count <= finder.capacity:
+            feature.position = finder.known
+            finder.known += feature.count
+    share(crew, _read_units, units, 1, features, count, units)
+    for number in range(count):
+        finder = struct_at(item(features, Feature, number).table, Reader).finder
+        if finder.taken_by == address_of(features):
+            finder.taken_by = 0
+            exchange(cell(finder, "is_taken"), 0)
+
+
+def read(reads: Sequence[tuple[Reader, Batch, Float32s, int]], reads_zeros: bool) -> None:
+    """Fill each result, whose rows are the given number of floats apart."""
+    packed, work = [], 0
+    for reader, batch, out, pitch in reads:
+        keys = batch.keys
+        count, has_bags = keys.size, batch.offsets is not None
+        if count >= reader.compiled_below[has_bags]:
+            reader.compile(count, has_bags)
+        work += count * reader.lines_a_key
+        packed.append(
+            pack_feature(
+                reader.address, id(keys), count, id(out), pitch, *batch.pooling, reads_zeros, 0, 0
+            )
+        )
+    _look_up.on_structs(threads_for(work), b"".join(packed), len(packed))
+
+
+def reader_by_row(records: Records, offset: int, dim: int, format: RowFormat) -> Reader:
+    """Return a reader whose keys are row numbers, each of which must be in `records`."""
+    field = Field(records=records, offset=offset, dim=dim)
+    return Reader(Finder(kernel=keys_are_rows, source=None), field, format)
+
+
+def read_array(
+    rows: NDArray[Any], dim: int, format: RowFormat, batch: Batch, out: Float32s
+) -> None:
+    """Look up `batch`, whose keys are places in the C-ordered matrix `rows`."""
+    records = Records(data=rows, stride=rows.shape[1] * rows.itemsize)
+    read([(reader_by_row(records, 0, dim, format), batch, out, pitch_of(out))], False)

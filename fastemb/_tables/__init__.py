@@ -1,0 +1,1 @@
+"""The public classes: they check input once, and hand it to a backend."""

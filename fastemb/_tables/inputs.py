@@ -1,0 +1,89 @@
+"""Check the arguments that tables, collections and their handles share."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastemb._checks import Float32s, as_keys, as_rows, check_shape
+from fastemb._engine.rows import Rows
+from fastemb._keys import shard_of
+from fastemb._records.batch import Batch, Gradients, pitch_of
+from fastemb._tables.bags import Bags
+
+MISSING = ("init", "zeros", "error")
+_FLOAT32 = np.dtype(np.float32)
+
+
+def as_batch(name: str, ids: Any) -> Batch:
+    if type(ids) is not np.ndarray:
+        if isinstance(ids, Bags):
+            return ids._batch
+        if type(ids) is Batch:
+            return ids
+    keys = as_keys(name, ids)
+    return Batch(keys, keys.shape)
+
+
+def as_gradients(ids_name: str, ids: Any, name: str, grads: Any, dim: int) -> Gradients:
+    """Convert both arguments, and check that their shapes agree."""
+    batch = as_batch(ids_name, ids)
+    shape = (*batch.shape, dim)
+    if type(grads) is np.ndarray and grads.dtype is _FLOAT32 and grads.shape == shape:
+        flags = grads.flags
+        if flags.c_contiguous and flags.aligned:
+            return Gradients(name, batch, grads, dim)
+        if _is_column_slice(grads):
+            return Gradients(name, batch, grads, pitch_of(grads))
+    return Gradients(name, batch, as_rows(name, grads, shape, "which is what lookup returns"), dim)
+
+
+def _is_column_slice(array: Float32s) -> bool:
+    """Say whether kernels can use some columns of a wider matrix where they lie."""
+    if array.ndim != 2 or not array.flags.aligned:
+        return False
+    return (
+        array.strides[1] == 4
+        and array.strides[0] >= 4 * array.shape[1]
+        and array.strides[0] % 4 == 0
+    )
+
+
+def check_out(out: Any, shape: tuple[int, ...], *, may_be_slice: bool = False) -> int:
+    """Return the floats from one row of `out` to the next."""
+    if type(out) not in (np.ndarray, np.memmap) or out.dtype != np.float32:
+        found = out.dtype if type(out) is np.ndarray else type(out).__name__
+        raise TypeError(f"out must be a float32 NumPy array, got {found}")
+    check_shape("out", out, shape, "that of the result")
+    is_packed = out.flags.c_contiguous and out.flags.aligned
+    if not (out.flags.writeable and (is_packed or (may_be_slice and _is_column_slice(out)))):
+        raise ValueError("out must be writable, aligned and C-contiguous")
+    return pitch_of(out)
+
+
+def check_rows(rows: Rows, num_shards: int, shard_id: int) -> Rows:
+    """Return `rows` checked afresh, since their arrays may have changed since they were made."""
+    if not isinstance(rows, Rows):
+        raise TypeError(f"rows must be a fastemb.Rows, got {type(rows).__name__}")
+    waiting = None if rows.waiting is None else check_rows(rows.waiting, num_shards, shard_id)
+    rows = dataclasses.replace(rows, waiting=waiting)
+    if num_shards > 1:
+        shards = shard_of(rows.keys, num_shards)
+        if (wrong := np.flatnonzero(shards != shard_id)).size:
+            raise ValueError(
+                f"rows has the key {rows.keys[wrong[0]]} of shard {shards[wrong[0]]}, "
+                f"but shard_id is {shard_id} of {num_shards}"
+            )
+    return rows
+
+
+def check_features(name: str, given: Any, features: Mapping[str, str]) -> Mapping[str, Any]:
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise TypeError(f"{name} must map feature names to arrays, got {type(given).__name__}")
+    for feature in given:
+        if feature not in features:
+            raise KeyError(
+                f"{name} has the unknown feature {feature!r}; there are {list(features)}"
+            )
+    return given

@@ -1,0 +1,404 @@
+"""The embedding table."""
+
+from __future__ import annotations  # keeps the signatures in help() readable
+
+import os
+from operator import itemgetter
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastemb._checks import (
+    Float32s,
+    Int64s,
+    as_keys,
+    as_rows,
+    check_choice,
+    check_int,
+    require_finite,
+)
+from fastemb._engine.backend import Backend
+from fastemb._engine.engine import Engine
+from fastemb._engine.options import Options, check_path
+from fastemb._engine.rows import Rows
+from fastemb._index.buckets import MAX_ROWS
+from fastemb._keys import check_shard
+from fastemb._tables.bags import Bags
+from fastemb._tables.block import Block
+from fastemb._tables.borrowing import Borrowing
+from fastemb._tables.inputs import MISSING, as_batch, as_gradients, check_out, check_rows
+from fastemb.init import Constant, Normal, TruncatedNormal, Uniform
+from fastemb.optim import Optimizer
+from fastemb.policies import LFU, LRU, TTL, MinCount
+
+
+class Table:
+    """A growing map from any int64 key to a trainable row of `dim` floats.
+
+    Parameters
+    ----------
+    dim : int
+        From 1 to 65,536.
+    optimizer : optim.Optimizer or None
+        Without one the table refuses gradients.
+    initializer : from `fastemb.init`, or None
+        By default a truncated normal with ``std = 1 / sqrt(dim)``.
+    seed : int
+        Tables with one seed and initializer give a key the same first value.
+    capacity : int or None
+        Rows to make room for at once. The table grows past it.
+    check_finite : bool
+        Refuse NaN and infinity in gradients and assigned values.
+    dtype : "float32", "bfloat16" or "float16"
+        How rows are stored. Slots, inputs and outputs are float32.
+    admission, eviction : from `fastemb.policies`, or None
+    path : path or None
+        A new file that holds the rows and slots, and is deleted with the table.
+
+    Examples
+    --------
+    >>> from fastemb import init, optim
+    >>> table = Table(2, optimizer=optim.SGD(0.5), initializer=init.Constant(0))
+    >>> table.apply_gradients([7, -1, 7], [[1, 0], [2, 2], [1, 4]])
+    >>> table.lookup([7, 99]).tolist(), len(table)
+    ([[-1.0, -2.0], [0.0, 0.0]], 2)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        optimizer: Optimizer | None = None,
+        initializer: Constant | Uniform | Normal | TruncatedNormal | None = None,
+        seed: int = 0,
+        capacity: int | None = None,
+        check_finite: bool = True,
+        dtype: str = "float32",
+        admission: MinCount | None = None,
+        eviction: LRU | LFU | TTL | None = None,
+        path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = Options(
+            dim=dim,
+            initializer=initializer,
+            seed=seed,
+            check_finite=check_finite,
+            dtype=dtype,
+            admission=admission,
+            eviction=eviction,
+        )
+        rows = 0 if capacity is None else check_int("capacity", capacity, high=MAX_ROWS)
+        self._backend: Backend = Engine(options, optimizer, path=check_path(path), capacity=rows)
+
+    @classmethod
+    def _over(cls, backend: Backend) -> Self:
+        table = object.__new__(cls)
+        table._backend = backend
+        return table
+
+    @property
+    def dim(self) -> int:
+        """The number of columns in a row."""
+        return self._backend.options.dim
+
+    @property
+    def seed(self) -> int:
+        """The seed of the rows' first values."""
+        return self._backend.options.seed
+
+    @property
+    def dtype(self) -> str:
+        """The format in which rows are trained."""
+        return self._backend.options.dtype
+
+    @property
+    def initializer(self) -> Constant | Uniform | Normal | TruncatedNormal:
+        """What first values are drawn from."""
+        return self._backend.options.initializer  # type: ignore[no-any-return]
+
+    @property
+    def admission(self) -> MinCount | None:
+        """The policy that says when a key gets a row."""
+        return self._backend.options.admission
+
+    @property
+    def eviction(self) -> LRU | LFU | TTL | None:
+        """The policy that says which rows go at the end of a step."""
+        return self._backend.options.eviction
+
+    @property
+    def check_finite(self) -> bool:
+        """Whether NaN and infinity are refused."""
+        return self._backend.options.check_finite
+
+    @property
+    def step(self) -> int:
+        """The number of steps so far: `apply_gradients` calls and borrows."""
+        return self._backend.step
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held by rows, slots, index and policies."""
+        return self.stats()["nbytes"]
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """Settable. Within one class the slots are kept; otherwise they start fresh."""
+        return self._backend.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        self._backend.set_optimizer(optimizer)
+
+    def lookup(
+        self,
+        ids: ArrayLike | Bags,
+        /,
+        *,
+        missing: Literal["init", "zeros", "error"] = "init",
+        out: Float32s | None = None,
+    ) -> Float32s:
+        """Return the rows of `ids`. The table never changes.
+
+        Parameters
+        ----------
+        ids : array_like of int, or Bags
+        missing : "init", "zeros" or "error"
+            A key with no row reads the value it would be created with, or zeros, or raises
+            `KeyError`.
+        out : C-ordered float32 array, optional
+            Where to put the result.
+
+        Returns
+        -------
+        float32 array of shape ``ids.shape + (dim,)``, or ``(bags, dim)`` for `Bags`
+
+        Examples
+        --------
+        >>> Table(4).lookup([[1, 2, 3]]).shape
+        (1, 3, 4)
+        """
+        backend, batch = self._backend, as_batch("ids", ids)
+        if type(missing) is not str or missing not in MISSING:
+            check_choice("missing", missing, MISSING)
+        if out is not None:
+            check_out(out, (*batch.shape, self.dim))
+        return backend.look_up([(backend, batch, out, backend.options.dim)], missing)[0]
+
+    def apply_gradients(
+        self, ids: ArrayLike | Bags, grads: ArrayLike, /, *, learning_rate: float | None = None
+    ) -> None:
+        """Take one step: sum the gradients of repeated keys, create missing rows, update each once.
+
+        Parameters
+        ----------
+        ids : array_like of int, or Bags
+        grads : array_like of float
+            In the shape that `lookup` returns.
+        learning_rate : float, optional
+            For this step alone.
+
+        Examples
+        --------
+        >>> from fastemb import init, optim
+        >>> table = Table(1, optimizer=optim.SGD(1.0), initializer=init.Constant(0))
+        >>> table.apply_gradients([7, 7], [[1], [2]], learning_rate=0.5)
+        >>> table.lookup(7).item()
+        -1.5
+        """
+        backend = self._backend
+        gradients = as_gradients("ids", ids, "grads", grads, backend.options.dim)
+        backend.take_step([(backend, [gradients], learning_rate)])
+
+    def borrow(
+        self, ids: ArrayLike | Bags, /, *, learning_rate: float | None = None
+    ) -> Borrowing[Block]:
+        """Lend the distinct rows of `ids` to a ``with`` block, and write them back as one step.
+
+        That step creates rows, counts occurrences for the policies, and evicts. After an exception,
+        or NaN under `check_finite`, nothing changes. Meanwhile lookups and saves see the rows as
+        they were, other threads' writes wait, and a write from this thread raises.
+
+        Parameters
+        ----------
+        ids : array_like of int, or Bags
+        learning_rate : float, optional
+            For `Block.update`.
+
+        Examples
+        --------
+        >>> table = Table(2)
+        >>> with table.borrow([7, 3, 7]) as block:
+        ...     block.values[:] = 1
+        >>> table.lookup(3).tolist(), table.step
+        ([1.0, 1.0], 1)
+        """
+        return Borrowing({"": (self._backend, as_batch("ids", ids))}, learning_rate, itemgetter(""))
+
+    def assign(self, keys: ArrayLike, values: ArrayLike, /) -> None:
+        """Set rows, creating those that are missing. The last repeat wins; slots are kept.
+
+        Parameters
+        ----------
+        keys : array_like of int
+        values : array_like of float
+            A row for each key.
+
+        Examples
+        --------
+        >>> table = Table(2)
+        >>> table.assign([7], [[1, 2]])
+        >>> table.lookup(7).tolist()
+        [1.0, 2.0]
+        """
+        array = as_keys("keys", keys)
+        rows = as_rows("values", values, (*array.shape, self.dim), "a row for each key")
+        if self.check_finite:
+            require_finite("values", rows)
+        self._backend.assign(array.reshape(-1), rows.reshape(-1, self.dim))
+
+    def contains(self, keys: ArrayLike, /) -> NDArray[np.bool_]:
+        """Say, in the shape of `keys`, which have a row. For one key, ``key in table`` does too.
+
+        Parameters
+        ----------
+        keys : array_like of int
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> table.assign([7], [[0]])
+        >>> table.contains([7, 8]).tolist(), 7 in table
+        ([True, False], True)
+        """
+        array = as_keys("keys", keys)
+        return self._backend.contains(array.reshape(-1)).reshape(array.shape)
+
+    def __contains__(self, key: int) -> bool:
+        array = as_keys("key", key)
+        if array.ndim:
+            raise TypeError(f"key must be one integer, got shape {array.shape}; use table.contains")
+        return bool(self.contains(array))
+
+    def remove(self, keys: ArrayLike, /) -> int:
+        """Drop the keys with their slots and counts, and return how many had a row.
+
+        Parameters
+        ----------
+        keys : array_like of int
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> table.assign([7], [[0]])
+        >>> table.remove([7, 8])
+        1
+        """
+        return self._backend.remove(as_keys("keys", keys).reshape(-1))
+
+    def keys(self) -> Int64s:
+        """Return a sorted copy of the keys.
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> table.assign([7, -1], [[0], [0]])
+        >>> table.keys().tolist()
+        [-1, 7]
+        """
+        return self._backend.keys()
+
+    def retrieve(
+        self, *, num_shards: int = 1, shard_id: int = 0, keys: ArrayLike | None = None
+    ) -> Rows:
+        """Return a copy of rows and their state, sorted by key.
+
+        Parameters
+        ----------
+        num_shards, shard_id : int
+            Only the keys that `shard_of` puts in this shard.
+        keys : array_like of int, optional
+            Only these. Repeats and keys with no row are passed over.
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> table.assign([7, 8], [[1], [2]])
+        >>> table.retrieve(keys=[8, 9]).values.tolist()
+        [[2.0]]
+        """
+        shard = check_shard(num_shards, shard_id)
+        return self._backend.retrieve(
+            *shard, None if keys is None else np.unique(as_keys("keys", keys))
+        )
+
+    def load(self, rows: Rows, /, *, num_shards: int = 1, shard_id: int = 0) -> None:
+        """Insert or overwrite rows. Slots and counts that are not given start fresh.
+
+        Parameters
+        ----------
+        rows : Rows
+            Their keys are distinct. The step count becomes ``rows.step`` if that is set.
+        num_shards, shard_id : int
+            The shard that all the keys must be of.
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> table.load(Rows(keys=[7], values=[[1]], step=40))
+        >>> len(table), table.step
+        (1, 40)
+        """
+        self._backend.load(check_rows(rows, *check_shard(num_shards, shard_id)))
+
+    def compact(self) -> None:
+        """Give the memory of removed rows, and the working buffers, back to the system.
+
+        Examples
+        --------
+        >>> table = Table(64)
+        >>> table.assign(np.arange(1000), np.ones((1000, 64)))
+        >>> table.remove(np.arange(990))
+        990
+        >>> table.compact()
+        >>> table.stats()["row_bytes"]
+        2560
+        """
+        self._backend.compact()
+
+    def stats(self) -> dict[str, int]:
+        """Return sizes and totals.
+
+        Returns
+        -------
+        dict
+            ``rows``, ``step`` and ``nbytes``; the parts of that: ``row_bytes``, ``slot_bytes``,
+            ``index_bytes`` and ``policy_bytes``; keys ``waiting`` for admission; rows ``admitted``
+            and ``evicted`` by steps; values ``saturated`` at the end of the dtype's range; updates
+            and loads that left a row ``overflowed``; and the keys that this object was asked for,
+            ``lookups``, of which ``misses`` had no row.
+
+        Examples
+        --------
+        >>> table = Table(1)
+        >>> _ = table.lookup([7, 8])
+        >>> table.stats()["misses"]
+        2
+        """
+        return self._backend.stats()
+
+    def __len__(self) -> int:
+        return self._backend.size()
+
+    def __repr__(self) -> str:
+        return f"<fastemb.Table {self._backend.describe()}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or pickle holds everything, in memory even if the original is in a file."""
+        return self._backend.pickled()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Table.__init__(self, **state["options"])
+        assert isinstance(self._backend, Engine)
+        self._backend.restore(check_rows(state["rows"], 1, 0), state["totals"])
