@@ -86,13 +86,11 @@ def refile(order: Order, usage: Int64Ptr, used: int, rows: Int64Ptr, count: int)
         if i + _AHEAD < count:
             prefetch(nodes, _word_of(0, rows[i + _AHEAD] >> 3))
             prefetch(usage, rows[i + _AHEAD] * USAGE_FIELDS)
-        if i + _AHEAD // 2 < count and (soon := rows[i + _AHEAD // 2]) >= 0:
-            if nodes[_word_of(0, soon >> 3) + 1] == usage[soon * USAGE_FIELDS + KEY]:
-                prefetch_span(
-                    usage, (soon & -FAN_OUT) * USAGE_FIELDS, FAN_OUT * USAGE_FIELDS, False
-                )
-                prefetch_span(nodes, _word_of(0, soon >> 3 & -FAN_OUT), 2 * FAN_OUT, False)
-                prefetch(nodes, _word_of(1, soon >> 6))
+        soon = rows[min(i + _AHEAD // 2, count - 1)]
+        if soon >= 0 and nodes[_word_of(0, soon >> 3) + 1] == usage[soon * USAGE_FIELDS + KEY]:
+            prefetch_span(usage, (soon & -FAN_OUT) * USAGE_FIELDS, FAN_OUT * USAGE_FIELDS, False)
+            prefetch_span(nodes, _word_of(0, soon >> 3 & -FAN_OUT), 2 * FAN_OUT, False)
+            prefetch(nodes, _word_of(1, soon >> 6))
         number = rows[i]
         if number < 0:
             continue
