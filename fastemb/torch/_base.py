@@ -1,105 +1,154 @@
-"""What the modules share: the lookup as an autograd node, and torch's module protocol."""
+"""What the modules share: their tables, and torch's module protocol for them."""
 
-import inspect
-import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 import torch
 
 from fastemb import FastembError
-from fastemb._checks import Float32s, check_bool
+from fastemb._checks import check_bool, check_choice
 from fastemb.torch import _state
-from fastemb.torch._pending import OwnIds, Pending
+from fastemb.torch._gradient import Gradient, Part
+from fastemb.torch._lookup import ANCHOR, Reader
+from fastemb.torch._stand_in import StandIn, stand_in_for
+from fastemb.torch._watch import DenseWatch
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_calls = itertools.count()
+Missing: TypeAlias = Literal["init", "zeros", "error"]
 
-# Autograd records a node only if an input needs a gradient, and keys cannot. This is not a
-# parameter, so dense optimizers and DistributedDataParallel never meet it.
-with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-def outside_graphs(function: _Function) -> _Function:
-    """Make `torch.compile` break its graph around `function`, and run that as it is."""
-    options = {}
-    if "reason" in inspect.signature(torch.compiler.disable).parameters:
-        options["reason"] = "a fastemb table lives outside the graph; compile without fullgraph"
-    return cast(_Function, torch.compiler.disable(function, **options))
+# The backward passes after which a table that has not stepped warns. With an optimizer it may
+# be accumulating.
+_PATIENCE_WITHOUT_STEPPER, _PATIENCE_WITH_STEPPER = 2, 256
+_NOT_COPIED = ("_gradients", "_places", "_trainable", "_warned", "_watch", "_snapshots")
 
 
-class _Collect(torch.autograd.Function):
-    """Wraps the rows that a module looked up, and hands it their gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: torch.Tensor,
-        module: "TableModule",
-        batch: dict[str, OwnIds],
-        rows: Mapping[str, Float32s],
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.call = next(_calls), module, batch
-        return tuple(_as_tensor(rows[feature]) for feature in batch)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
-        order, module, batch = ctx.call
-        arrived = {
-            feature: Pending(order, ids, grad.to_dense() if grad.is_sparse else grad)
-            for (feature, ids), grad in zip(batch.items(), grads, strict=True)
-            if grad is not None
-        }
-
-        def collect() -> None:
-            for feature, pending in arrived.items():
-                pending.unshare()
-                module._pending.setdefault(feature, []).append(pending)
-
-        # Only when the whole pass has ended is it known who else holds these tensors.
-        torch.autograd.Variable._execution_engine.queue_callback(collect)
-        return None, None, None, None
-
-
-def _as_tensor(rows: Float32s) -> torch.Tensor:
-    return torch.from_numpy(rows if rows.flags.writeable else rows.copy())
-
-
-class TableModule(torch.nn.Module):
+class TableModule(Reader):
     """A module over tables, or over anything with their methods, such as Ray handles.
 
     `tables` is keyed by each table's prefix in `state_dict`, and `features` gives those prefixes.
     """
 
-    def __init__(self, tables: Mapping[str, Any], features: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        tables: Mapping[str, Any],
+        features: Mapping[str, str],
+        as_parameter: bool,
+        missing: Missing,
+    ) -> None:
         super().__init__()
+        self.missing = check_choice("missing", missing, ("init", "zeros", "error"))
         self._tables, self._features = dict(tables), dict(features)
-        self._pending: dict[str, list[Pending]] = {}
-        self._trainable: set[str] = set()
-        self._requires_grad = True
+        self._requires_grad = True  # a stand-in has its own
         self._dtype = torch.float32
+        self._stand_in_names: dict[str, str] = {}
+        for prefix in tables if check_bool("as_parameter", as_parameter) else ():
+            name = f"{prefix}stand_in".replace(".", "_")
+            while name in self._parameters:
+                name += "_"
+            self.register_parameter(name, stand_in_for(tables[prefix]))
+            self._stand_in_names[prefix] = name
+        self._start_afresh()
 
-    def _lookup(self, batch: dict[str, OwnIds]) -> Mapping[str, Float32s]:
-        raise NotImplementedError
+    def _start_afresh(self) -> None:
+        """Set what a copy does not inherit."""
+        self._gradients: dict[str, Gradient] = {}
+        for prefix, table in self._tables.items():
+            stand_in = self._stand_in(prefix)
+            self._gradients[prefix] = Gradient(table) if stand_in is None else stand_in.gradient
+        prefixes = list(self._features.values())
+        self._places = {f: prefixes[:n].count(prefixes[n]) for n, f in enumerate(self._features)}
+        self._trainable: set[str] = set()
+        self._warned: set[str] = set()
+        self._watch: DenseWatch | None = None
+        self._snapshots = _state.Snapshots()
+
+    @property
+    def as_parameter(self) -> bool:
+        return bool(self._stand_in_names)
+
+    def _stand_in(self, prefix: str) -> StandIn | None:
+        name = self._stand_in_names.get(prefix)
+        return None if name is None else cast(StandIn, self._parameters[name])
+
+    def _gradient_of(self, feature: str) -> Gradient:
+        return self._gradients[self._features[feature]]
 
     def _has_optimizer(self, feature: str) -> bool:
         prefix = self._features[feature]
+        if self._gradients[prefix].is_local:
+            return self._tables[prefix].optimizer is not None
         # Remembered, since asking a Ray handle takes a round trip.
         if prefix not in self._trainable and self._tables[prefix].optimizer is not None:
             self._trainable.add(prefix)
         return prefix in self._trainable
 
-    def _read(self, batch: dict[str, OwnIds]) -> dict[str, torch.Tensor]:
-        """Look up `batch` in float32, tracking the gradients of the tables that train."""
-        rows, tracked = self._lookup(batch), {}
-        if self._requires_grad and torch.is_grad_enabled():
-            trained = {f: i for f, i in batch.items() if self._has_optimizer(f)}
-            if trained:
-                outputs = _Collect.apply(_ANCHOR, self, trained, rows)
-                tracked = dict(zip(trained, outputs, strict=True))
-        return {f: tracked[f] if f in tracked else _as_tensor(rows[f]) for f in batch}
+    def _anchor(self, feature: str) -> torch.Tensor | None:
+        """Return the tensor that ties the feature's rows to autograd, or None if it is frozen."""
+        stand_in = self._stand_in(self._features[feature])
+        if stand_in is None:
+            return ANCHOR if self._requires_grad else None
+        return stand_in if stand_in.requires_grad else None
+
+    def _training_anchor(self, feature: str) -> torch.Tensor | None:
+        """As `_anchor`, but a table with no optimizer is frozen too. No graph may ask that."""
+        anchor = self._anchor(feature)
+        if anchor is None or not self._has_optimizer(feature):
+            self._check_frozen(feature)
+            return None
+        return anchor
+
+    def _collect(self, feature: str, part: Part, backward_pass: int) -> None:
+        gradient = self._gradient_of(feature)
+        gradient.add(part)
+        gradient.unstepped_passes.add(backward_pass)
+        patience = _PATIENCE_WITH_STEPPER if gradient.has_stepper else _PATIENCE_WITHOUT_STEPPER
+        if len(gradient.unstepped_passes) > patience:
+            gradient.unstepped_passes.clear()
+            self._warn_once(
+                "a table keeps getting gradients, but nothing steps it, so no row trains. Step "
+                "fastemb.torch.Optimizer(model, dense=your_optimizer), or freeze the table with "
+                "requires_grad_(False)"
+            )
+
+    def _check_frozen(self, feature: str) -> None:
+        """A table that began without an optimizer needs both one and thawing."""
+        stand_in = self._stand_in(self._features[feature])
+        if stand_in is None or not stand_in.began_without_optimizer:
+            return
+        if stand_in.requires_grad:
+            self._warn_once("a table with no optimizer does not train; set table.optimizer")
+        elif stand_in.gradient.is_local and self._has_optimizer(feature):
+            self._warn_once(
+                "a table that had no optimizer when its module was made is frozen; "
+                "call requires_grad_() to train it"
+            )
+
+    def _check_for_lost_writes(self, feature: str) -> None:
+        """Look for writes that were meant for the rows."""
+        prefix = self._features[feature]
+        if self._snapshots.was_edited(prefix):
+            self._warn_once(
+                "a table's tensor in a state_dict() was changed in place. It is a copy, so the "
+                "table changes only by load_state_dict"
+            )
+        stand_in = self._stand_in(prefix)
+        if stand_in is None:
+            return
+        if not isinstance(stand_in, StandIn):
+            raise FastembError(
+                "a table's stand-in was replaced by another tensor, as FSDP and functional_call "
+                "do; leave it out of those"
+            )
+        if stand_in.was_overwritten():
+            self._warn_once(
+                "a table's stand-in was overwritten, as by initializing or averaging parameters, "
+                "which does not reach its rows. Set them with table.assign or load_state_dict"
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def _cast(self, rows: torch.Tensor) -> torch.Tensor:
         return rows if self._dtype is rows.dtype else rows.to(self._dtype)
@@ -107,11 +156,12 @@ class TableModule(torch.nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw this module's tables."""
         self._requires_grad = check_bool("requires_grad", requires_grad)
-        return super().requires_grad_(requires_grad)
+        return super().requires_grad_(self._requires_grad)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop this module's pending gradients."""
-        self._pending.clear()
+        """Drop the pending gradients of this module's tables."""
+        for gradient in self._gradients.values():
+            gradient.clear()
         super().zero_grad(set_to_none)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -127,12 +177,23 @@ class TableModule(torch.nn.Module):
                 "use fastemb.ray"
             )
         self._dtype = probe.dtype
-        return cast(Self, super()._apply(fn, recurse))
+        # Stand-ins stay float32, which a scaling factor needs.
+        stand_ins = {name: self._parameters[name] for name in self._stand_in_names.values()}
+        self._parameters.update(dict.fromkeys(stand_ins))
+        try:
+            return cast(Self, super()._apply(fn, recurse))
+        finally:
+            self._parameters.update(stand_ins)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._stand_in_names.values():  # so one state fits with and without them
+            del destination[prefix + name]
+        for feature in self._features:
+            self._check_for_lost_writes(feature)
         for name, table in self._tables.items():
             destination.update(_state.entries_of(table, prefix + name))
+            self._snapshots.follow(name, destination[f"{prefix}{name}values"])
 
     def _load_from_state_dict(
         self,
@@ -147,33 +208,54 @@ class TableModule(torch.nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        unsaved = [prefix + name for name in self._stand_in_names.values()]
+        missing_keys[:] = [key for key in missing_keys if key not in unsaved]
+        self._snapshots = _state.Snapshots()
         for name, table in self._tables.items():
-            required, optional = _state.entry_names(table, prefix + name)
+            required, optional = _state.entry_names(table, state_dict, prefix + name)
             missing_keys += [key for key in required if key not in state_dict]
             unexpected_keys[:] = [key for key in unexpected_keys if key not in required + optional]
             try:
                 _state.restore(table, state_dict, prefix + name)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f'While loading the table "{prefix + name}*": {error}')
+            if (stand_in := self._stand_in(name)) is not None:
+                stand_in.stamp()
 
     def __getstate__(self) -> dict[str, Any]:
         """Like a parameter's ``.grad``, pending gradients stay out of copies."""
-        return {**super().__getstate__(), "_pending": {}, "_trainable": set()}
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in _NOT_COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles lack the options, and have an empty `_pending`."""
+        super().__setstate__({"missing": "init", "_stand_in_names": {}} | state)
+        vars(self).pop("_pending", None)
+        self._start_afresh()
 
 
 class Trained(NamedTuple):
-    """A table, and every feature of every module that reads it."""
+    """A table, and every feature of every module that reads it. Pickles hold it by this name."""
 
     name: str
     table: Any
     readers: list[tuple[TableModule, str]]
 
-    def pending(self) -> list[Pending]:
-        return [p for module, name in self.readers for p in module._pending.get(name, ())]
+    def gradients(self) -> list[Gradient]:
+        """Modules with a stand-in share one; each of the others has its own."""
+        return list(dict.fromkeys(module._gradient_of(name) for module, name in self.readers))
 
-    def drop_pending(self) -> None:
+    def stand_in(self) -> StandIn | None:
         for module, feature in self.readers:
-            module._pending.pop(feature, None)
+            if (stand_in := module._stand_in(module._features[feature])) is not None:
+                return stand_in
+        return None
+
+    def is_frozen(self) -> bool:
+        return all(module._anchor(feature) is None for module, feature in self.readers)
+
+    def modules_without_stand_in(self) -> list[TableModule]:
+        return [module for module, _ in self.readers if not module.as_parameter]
 
 
 def check_modules(model: Any) -> torch.nn.Module:
@@ -185,7 +267,7 @@ def check_modules(model: Any) -> torch.nn.Module:
         if not isinstance(part, torch.nn.Module):
             raise TypeError(
                 f"model must be a torch.nn.Module or a list of them, got {type(part).__name__}. "
-                "Tables are not among model.parameters(), so pass the model itself"
+                "Tables are found through their modules, so pass the model itself"
             )
     return torch.nn.ModuleList(parts)
 

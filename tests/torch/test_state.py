@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from fastemb import Collection, optim, policies
-from tests.frameworks.helpers import (
+from tests.torch.helpers import (
     DIM,
     Handle,
     assert_same_state,

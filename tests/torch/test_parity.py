@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastemb import optim
-from tests.frameworks.helpers import (
+from tests.torch.helpers import (
     DIM,
     ROWS,
     as_key,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastemb import Bags, Collection, FastembError, optim, policies
-from tests.frameworks.helpers import (
+from tests.torch.helpers import (
     Handle,
     assert_close,
     assert_same_state,
@@ -110,7 +110,12 @@ def test_the_caller_may_refill_its_ids_before_the_step():
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (2,), (1, 2, 1)])
-def test_a_gradient_shared_with_a_parameter_survives_changes_to_it(embedding, shape):
+@pytest.mark.parametrize("can_count_users", [True, False])
+def test_a_gradient_shared_with_a_parameter_survives_changes_to_it(
+    embedding, shape, can_count_users, monkeypatch
+):
+    if not can_count_users:
+        monkeypatch.delattr(torch._C, "_storage_Use_Count")
     shift = torch.zeros(shape, requires_grad=True)
     for _ in range(2):  # the second pass adds to shift.grad in place
         ((embedding(ids(1, 2)) + shift.view(2, 1)) * torch.tensor([[1.0], [2]])).sum().backward()
@@ -216,19 +221,37 @@ def test_a_new_optimizer_on_the_table_takes_effect(embedding):
     assert column(embedding.table, [1]) == [-0.25]
 
 
-def test_a_nan_gradient_changes_no_table():
-    modules = [ft.Embedding(zero_table()) for _ in range(3)]
+def local(table):
+    return table
+
+
+@pytest.mark.parametrize("wraps", [(local, local), (local, Handle), (Handle, local)])
+def test_a_rate_that_one_table_refuses_changes_nothing(wraps):
+    tables = zero_table(), zero_table(optim.FTRL(0.1))
+    modules = [ft.Embedding(wrap(table)) for wrap, table in zip(wraps, tables, strict=True)]
+    weight = torch.ones((), requires_grad=True)
+    optimizer = ft.Optimizer(modules, dense=torch.optim.SGD([weight], 0.1))
+    optimizer.param_groups[2]["lr"] = 0.0
+    sum((module(ids(1)) + 1) * weight for module in modules).sum().backward()
+    with pytest.raises(ValueError, match="the table '1' cannot step: learning_rate"):
+        optimizer.step()
+    assert ([table.step for table in tables], weight.item()) == ([0, 0], 1)
+
+
+@pytest.mark.parametrize("wrap", [local, Handle])
+def test_a_nan_gradient_changes_no_table(wrap):
+    modules = [ft.Embedding(own(zero_table())) for own in (local, wrap, Handle)]
     optimizer = ft.Optimizer(modules)
     for module, grad in zip(modules, [1, torch.nan, 1], strict=True):
         (module(ids(1)) * grad).sum().backward()
     with pytest.raises(RuntimeError, match="norm is nan"):
         ft.clip_grad_norm_(modules, 1.0, error_if_nonfinite=True)
-    with pytest.raises(ValueError, match="nan"):
+    with pytest.raises(ValueError, match="key 1 in the table '1' is nan"):
         optimizer.step()
     assert [module.table.step for module in modules] == [0, 0, 0]
     optimizer.zero_grad()
     optimizer.step()
-    assert [(module.table.step, len(module.table)) for module in modules] == [(1, 0)] * 3
+    assert [(module.table.step, len(module.table.keys())) for module in modules] == [(1, 0)] * 3
 
 
 @pytest.mark.parametrize("learned", [False, True])

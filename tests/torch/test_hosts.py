@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fastemb import Collection, FastembError
-from tests.frameworks.helpers import (
+from tests.torch.helpers import (
     DIM,
     assert_close,
     column,
@@ -51,11 +51,13 @@ def assert_trains_as_eager(wrap):
     assert_close(model.state_dict(), eager.state_dict())
 
 
-# The default backend spends most of a minute in a C++ compiler.
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.filterwarnings("ignore:The .grad attribute")
-def test_torch_compile(backend):
-    assert_trains_as_eager(lambda model: torch.compile(model, backend=backend))
+def test_the_profiler_sees_lookups_and_steps():
+    model = Model()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(KEYS).backward()
+        ft.Optimizer(model).step()
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert (counts["fastemb.lookup"], counts["fastemb.step"]) == (3, 1)
 
 
 def test_activation_checkpointing():
@@ -104,6 +106,17 @@ def test_forked_workers_look_up_while_the_parent_trains():
     assert column(module.table, [0]) == [-5]
 
 
+def test_neither_torchrec_nor_fbgemm_is_needed():
+    code = """if True:
+        import sys
+        sys.modules["torchrec"] = sys.modules["fbgemm_gpu"] = None
+        import torch, fastemb.torch
+        print(fastemb.torch.convert(torch.nn.Embedding(0, 2), optimizer=None).embedding_dim)
+    """
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "2\n"
+
+
 def test_import_loads_no_framework_and_a_missing_torch_is_explained():
     code = """if True:
         import sys, fastemb
@@ -128,11 +141,6 @@ def step_with_a_negative_rate(model):
     optimizer.step()
 
 
-def compile_one_graph(model):
-    torch.compiler.reset()
-    torch.compile(model, backend="eager", fullgraph=True)(KEYS)
-
-
 KEYS = ids(1, 2, 3).view(1, 3)
 REFUSED = [
     (lambda m: m.to("meta"), FastembError, "CPU memory"),
@@ -142,7 +150,6 @@ REFUSED = [
     (lambda m: torch.export.export(m, (KEYS,)), FastembError, "cannot be traced"),
     (lambda m: torch.vmap(m.plain)(KEYS), FastembError, "torch.func"),
     (lambda m: torch.func.grad(lambda x: x * m(KEYS))(torch.ones(())), FastembError, "torch.func"),
-    (compile_one_graph, RuntimeError, "without fullgraph"),
     (step_with_a_scaler, FastembError, "GradScaler"),
     (step_with_a_negative_rate, ValueError, "lr of the table 'many.a'"),
     (lambda m: m.plain.weight, AttributeError, "table.lookup"),
@@ -162,6 +169,14 @@ REFUSED = [
     (lambda m: m.many(KEYS), TypeError, "batch must map"),
     (lambda m: m.many({"b": KEYS}), KeyError, "unknown feature 'b'"),
     (lambda m: ft.Embedding(100), TypeError, "table must be a fastemb.Table"),
+    (lambda m: ft.Embedding(100, 32), TypeError, "fastemb.torch.convert"),
+    (lambda m: ft.EmbeddingBag(num_embeddings=9, embedding_dim=2), TypeError, "torch.convert"),
+    (lambda m: ft.Embedding(m.bag.table, missing="zero"), ValueError, "missing must be"),
+    (lambda m: ft.Embedding(m.bag.table, as_parameter=1), TypeError, "as_parameter must be"),
+    (lambda m: m.bag(KEYS[0], torch.zeros(1)), TypeError, "offsets must be integers"),
+    (lambda m: ft.Optimizer(m, dense=torch.optim.SGD), TypeError, "dense must be a built"),
+    (lambda m: ft.Optimizer(m, dense=torch.optim.LBFGS(m.parameters())), ValueError, "LBFGS"),
+    (lambda m: torch.optim.swa_utils.AveragedModel(m), FastembError, "cannot average"),
     (lambda m: ft.Embedding(m.many.collection), TypeError, "got Collection"),
     (lambda m: ft.EmbeddingCollection(m.bag.table), TypeError, "got Table"),
     (lambda m: ft.EmbeddingBag(m.bag.table, mode="min"), ValueError, "mode must be"),

@@ -1,0 +1,34 @@
+"""Keep torch's tracers out of the code that reaches tables."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from fastemb import FastembError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_TRACED_TENSORS = (torch.fx.Proxy, torch._subclasses.FakeTensor)
+_NOT_TRACEABLE = (
+    "a table cannot be traced or exported, since it lives outside the graph; "
+    "export fastemb.torch.to_plain(model)"
+)
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """Make `torch.compile` break its graph around `function`, and run that as it is."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
+def refuse_tracers(ids: Any) -> None:
+    """Only `torch.compile` can call back into a table; other tracers would record constants."""
+    if torch.compiler.is_exporting():
+        raise FastembError(_NOT_TRACEABLE)
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if torch.jit.is_tracing() or isinstance(ids, _TRACED_TENSORS):
+        raise FastembError(_NOT_TRACEABLE)
+    if torch._C._are_functorch_transforms_active():
+        raise FastembError(
+            "a table cannot be read under torch.func or vmap; look up first, and pass the rows in"
+        )

@@ -1,0 +1,255 @@
+"""TorchRec's pooled collection over tables. TorchRec is imported only when one is called."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastemb import Table, hash_keys, init, optim
+from fastemb._checks import Float32s, as_floats, as_keys, check_bool, require_finite
+from fastemb.torch import _engine
+from fastemb.torch._base import Missing
+from fastemb.torch._compiler import refuse_tracers
+from fastemb.torch._embeddings import ONLY, EmbeddingBag, fill
+from fastemb.torch._lookup import Inputs, Read, Reader, look_up, look_up_in_graph, own_keys
+from fastemb.torch._pooling import needs_gradient
+
+_DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+_MODES: dict[str, Any] = {"SUM": "sum", "MEAN": "mean"}
+
+
+class EmbeddingBagCollection(Reader):
+    """TorchRec's ``EmbeddingBagCollection`` over tables: any int64 is a key.
+
+    Parameters
+    ----------
+    tables : list of ``torchrec.EmbeddingBagConfig``
+        ``num_embeddings`` sets only the range of first values. A table's seed comes from its name.
+    optimizer : optim.Optimizer or None
+        The rule of every table. Without one they are frozen.
+    is_weighted : bool
+        Whether the features' weights multiply their rows.
+    as_parameter, missing
+        As for `EmbeddingBag`.
+
+    Attributes
+    ----------
+    embedding_bags : torch.nn.ModuleDict
+        An `EmbeddingBag` for each table's name.
+
+    Examples
+    --------
+    >>> import torch, torchrec
+    >>> from fastemb import optim
+    >>> items = torchrec.EmbeddingBagConfig(1000, 4, "items", feature_names=["shown", "seen"])
+    >>> module = EmbeddingBagCollection([items], optimizer=optim.Adagrad(0.1))
+    >>> features = torchrec.KeyedJaggedTensor(
+    ...     ["shown", "seen"], torch.tensor([2**60, 5, 6]), lengths=torch.tensor([1, 2])
+    ... )
+    >>> module(features)["seen"].shape
+    torch.Size([1, 4])
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Any],
+        *,
+        optimizer: optim.Optimizer | None,
+        is_weighted: bool = False,
+        as_parameter: bool = True,
+        missing: Missing = "init",
+    ) -> None:
+        configs, bags = _check_configs(tables), {}
+        for config in configs:
+            table = Table(
+                config.embedding_dim,
+                optimizer=optimizer,
+                initializer=initializer_of(config),
+                seed=seed_of(config.name),
+                dtype=_DTYPES[config.data_type.name],
+            )
+            if not _draws_uniformly(config):  # the function can fill only a whole matrix
+                weight = torch.empty(config.num_embeddings, config.embedding_dim, device="cpu")
+                config.init_fn(weight)
+                fill(table, weight)
+            bags[config.name] = EmbeddingBag(
+                table,
+                mode=_MODES[config.pooling.name],
+                include_last_offset=True,
+                as_parameter=as_parameter,
+                missing=missing,
+            )
+        self._assemble(configs, bags, check_bool("is_weighted", is_weighted))
+
+    @classmethod
+    def _around(cls, original: Any, bags: Mapping[str, EmbeddingBag]) -> Self:
+        """Return the twin of TorchRec's module `original`, whose tables are already converted."""
+        module = cls.__new__(cls)
+        module._assemble(original.embedding_bag_configs(), bags, original.is_weighted())
+        return module
+
+    def _assemble(
+        self, configs: list[Any], bags: Mapping[str, EmbeddingBag], is_weighted: bool
+    ) -> None:
+        super().__init__()
+        self.embedding_bags = torch.nn.ModuleDict(bags)
+        self._configs, self._is_weighted = configs, is_weighted
+        pairs = [(f, config) for config in configs for f in config.feature_names or [config.name]]
+        self._features = [feature for feature, _ in pairs]
+        self._table_names = [config.name for _, config in pairs]
+        self._widths = [config.embedding_dim for _, config in pairs]
+        self._output_names = [
+            feature if self._features.count(feature) == 1 else f"{feature}@{config.name}"
+            for feature, config in pairs
+        ]
+        ends = np.cumsum(self._widths).tolist()
+        self._columns = [slice(end - w, end) for end, w in zip(ends, self._widths, strict=True)]
+
+    def embedding_bag_configs(self) -> list[Any]:
+        """Return the tables' configs."""
+        return self._configs
+
+    def is_weighted(self) -> bool:
+        """Say whether the features' weights multiply their rows."""
+        return self._is_weighted
+
+    @property
+    def device(self) -> torch.device:
+        """Always the CPU."""
+        return torch.device("cpu")
+
+    def forward(self, features: Any) -> Any:
+        """Pool a ``KeyedJaggedTensor`` into a ``KeyedTensor``, in the order of the configs."""
+        from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+        refuse_tracers(features)
+        if not isinstance(features, KeyedJaggedTensor):
+            raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
+        refuse_tracers(features.values())
+        given = {name: place for place, name in enumerate(features.keys())}
+        for feature in self._features:
+            if feature not in given:
+                raise KeyError(f"features lacks {feature!r}; it has {list(given)}")
+        weights = features.weights_or_none() if self._is_weighted else None
+        if self._is_weighted and weights is None:
+            raise ValueError("features has no weights, but is_weighted is True")
+        if features.variable_stride_per_key() or needs_gradient(weights):
+            pooled = self._pool_one_by_one(features)
+        else:
+            pooled = self._pool(features, weights, [given[name] for name in self._features])
+        return KeyedTensor(keys=self._output_names, length_per_key=self._widths, values=pooled)
+
+    def _bags(self) -> list[Any]:
+        """Return the module of each output."""
+        modules = self.embedding_bags._modules
+        return [modules[name] for name in self._table_names]
+
+    def _pool(self, features: Any, weights: Tensor | None, places: list[int]) -> Tensor:
+        """The form is each output's place among the features, and then their number."""
+        offsets = features.offsets_or_none()
+        lengths = features.lengths() if offsets is None else None
+        form = [*places, len(features.keys())]
+        inputs = [features.values(), lengths, offsets, weights]
+        if not torch.compiler.is_compiling():
+            return look_up(self, form, inputs)[0]
+        bags = offsets.shape[0] - 1 if lengths is None else lengths.numel()
+        anchors = [bag._anchor(ONLY) for bag in self._bags()]
+        shape = bags // form[-1], sum(self._widths)
+        return look_up_in_graph(self, form, inputs, anchors, [shape])[0]
+
+    def _pool_one_by_one(self, features: Any) -> Tensor:
+        """Learned weights, and features with batch sizes of their own, need a call each."""
+        jagged, inverse = features.to_dict(), features.inverse_indices_or_none()
+        outputs = []
+        for feature, bag in zip(self._features, self._bags(), strict=True):
+            part = jagged[feature]
+            rows = bag(part.values(), part.offsets(), part.weights() if self._is_weighted else None)
+            if inverse is not None:
+                rows = rows.index_select(0, inverse[1][inverse[0].index(feature)])
+            outputs.append(rows.float())
+        return torch.cat(outputs, dim=1)
+
+    def _plan(self, form: Sequence[int], inputs: Inputs) -> list[Read]:
+        *places, count = form
+        keys = own_keys("features.values()", inputs[0])
+        offsets = _checked_offsets(inputs[1], inputs[2], keys.shape, count)
+        weights = None
+        if inputs[3] is not None:
+            weights = as_floats("features.weights()", inputs[3]).copy()
+            if weights.shape != keys.shape:
+                raise ValueError(f"features has {len(keys)} values but {weights.size} weights")
+            require_finite("features.weights()", weights)
+        size, bags = (len(offsets) - 1) // count, self._bags()
+        spans = [(n * size, (n + 1) * size, bag.mode) for n, bag in zip(places, bags, strict=True)]
+        ids = _engine.split_jagged(keys, offsets, weights, spans)
+        return [
+            Read(bag, ONLY, own, 0, columns)
+            for bag, own, columns in zip(bags, ids, self._columns, strict=True)
+        ]
+
+    def _fetch(self, reads: list[Read]) -> list[Float32s]:
+        out = _engine.empty((len(reads[0].ids), self._columns[-1].stop), np.float32)
+        _engine.look_up(
+            [(r.module._tables[ONLY], r.ids, r.module.missing, out[:, r.columns]) for r in reads]
+        )
+        return [out]
+
+
+def _checked_offsets(lengths: Any, offsets: Any, shape: tuple[int, ...], features: int) -> Any:
+    if len(shape) != 1:
+        raise ValueError(f"features.values() must be 1-D, got shape {shape}")
+    if offsets is None:
+        sizes = as_keys("features.lengths()", lengths).reshape(-1)
+        bounds = _engine.empty((len(sizes) + 1,), np.int64)
+        bounds[0] = 0
+        np.cumsum(sizes, out=bounds[1:])
+    else:
+        bounds = own_keys("features.offsets()", offsets).reshape(-1)
+    if not len(bounds) or (len(bounds) - 1) % features:
+        raise ValueError(f"features has {len(bounds) - 1} bags, which its {features} keys cannot share")
+    if bounds[0] != 0 or bounds[-1] != shape[0] or (bounds[1:] < bounds[:-1]).any():
+        raise ValueError(
+            f"the lengths of features must not be negative, and must add up to its {shape[0]} "
+            f"values; their offsets run from {bounds[0]} to {bounds[-1]}"
+        )
+    return bounds
+
+
+def _check_configs(tables: Any) -> list[Any]:
+    configs = list(tables) if isinstance(tables, Iterable) else [None]
+    if not configs or not all(hasattr(config, "pooling") for config in configs):
+        raise TypeError(f"tables must be a list of torchrec.EmbeddingBagConfig, got {tables!r}")
+    names = [config.name for config in configs]
+    for config in configs:
+        if not config.name or "." in config.name or names.count(config.name) > 1:
+            raise ValueError(f"tables must have distinct names without dots, got {names}")
+        for setting, known in (config.pooling, _MODES), (config.data_type, _DTYPES):
+            if setting.name not in known:
+                raise ValueError(
+                    f"the table {config.name!r} has {setting}; it must be one of {list(known)}"
+                )
+    for config in configs:  # as in TorchRec, whose models read this back
+        config.feature_names = config.feature_names or [config.name]
+    return configs
+
+
+def _draws_uniformly(config: Any) -> bool:
+    """Say whether the config's `init_fn` is its default."""
+    function, uniform = config.init_fn, initializer_of(config)
+    return function is None or (
+        isinstance(function, functools.partial)
+        and function.func is torch.nn.init.uniform_
+        and function.keywords == {"a": uniform.low, "b": uniform.high}
+    )
+
+
+def initializer_of(config: Any) -> init.Uniform:
+    return init.Uniform(config.get_weight_init_min(), config.get_weight_init_max())
+
+
+def seed_of(name: str) -> int:
+    """Seeds come from names, so that every rank, and a resumed run, gives a new key one value."""
+    return int(hash_keys([name])[0])
