@@ -19,7 +19,7 @@ class DLRM(nn.Module):
             name: Table(DIM, optimizer=adagrad, initializer=start, seed=seed)
             for seed, name in enumerate(self.names)
         }
-        self.embeddings = fastemb.torch.EmbeddingCollection(Collection(tables))
+        self.embeddings = fastemb.torch.EmbeddingCollection(Collection(tables), as_parameter=True)
         self.bottom = nn.Sequential(nn.Linear(COUNT_COLUMNS, 64), nn.ReLU(), nn.Linear(64, DIM))
         self.pairs = torch.triu_indices(CATEGORIES + 1, CATEGORIES + 1, offset=1)
         width = DIM + self.pairs.shape[1]
@@ -37,14 +37,13 @@ def main() -> None:
     train, held = read_criteo(data_file(__doc__))
     torch.manual_seed(0)
     model = DLRM()
-    optimizers = torch.optim.Adam(model.parameters(), lr=0.003), fastemb.torch.Optimizer(model)
+    optimizer = fastemb.torch.Optimizer(model, dense=torch.optim.Adam(model.parameters(), lr=0.003))
     loss = nn.BCEWithLogitsLoss(reduction="sum")
     for batch in batches(*train, size=128):  # one pass: click models overfit on the next
         labels, counts, keys = map(torch.from_numpy, batch)
         loss(model(counts, keys[:, COUNT_COLUMNS:]), labels).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
     with torch.inference_mode():
         logits = model(torch.tensor(held.counts), torch.tensor(held.keys[:, COUNT_COLUMNS:]))
     print(f"rows {sum(map(len, model.embeddings.collection.tables.values()))}")

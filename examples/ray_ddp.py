@@ -24,7 +24,7 @@ DIM, BATCH = 8, 256
 class ClickModel(torch.nn.Module):
     def __init__(self, tables: fastemb.ray.DistributedCollection) -> None:
         super().__init__()
-        self.embeddings = fastemb.torch.EmbeddingCollection(tables)
+        self.embeddings = fastemb.torch.EmbeddingCollection(tables, as_parameter=True)
         self.dense = torch.nn.Sequential(
             torch.nn.Linear(2 * DIM, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1)
         )
@@ -41,7 +41,7 @@ def draw_batch(generator: torch.Generator) -> tuple[dict[str, torch.Tensor], tor
     return {"users": users << 40, "items": -items}, torch.bernoulli(chances, generator=generator)
 
 
-@ray.remote(num_cpus=0.5)
+@ray.remote(num_cpus=0.5, max_retries=0)  # a rerun would apply its steps twice
 def train(
     tables: fastemb.ray.DistributedCollection, rank: int, world_size: int, steps: int, meeting: str
 ) -> tuple[list[float], dict[str, torch.Tensor]]:
@@ -50,7 +50,7 @@ def train(
     generator = torch.manual_seed(rank)
     model = ClickModel(tables.synchronous(rank=rank, world_size=world_size))
     parallel = DistributedDataParallel(model)
-    optimizers = [torch.optim.Adam(model.parameters(), 0.01), fastemb.torch.Optimizer(model)]
+    optimizer = fastemb.torch.Optimizer(model, dense=torch.optim.Adam(model.parameters(), 0.01))
     losses = []
     for _ in range(steps):
         batch, clicks = draw_batch(generator)
@@ -58,9 +58,8 @@ def train(
         # DistributedDataParallel averages instead, which only scales what Adam sees.
         loss = torch.nn.functional.binary_cross_entropy_with_logits(parallel(batch), clicks)
         (loss / world_size).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         losses.append(loss.item())
     dist.destroy_process_group()
     return losses, model.dense.state_dict()

@@ -1,7 +1,7 @@
 """Bags of keys: the input for pooled lookups."""
 
 import dataclasses
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,7 +24,7 @@ from fastemb._store.batch import NO_FLOATS, Batch
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
 
 
-@dataclasses.dataclass(frozen=True, init=False, eq=False)
+@dataclasses.dataclass(init=False, eq=False)
 class Bags:
     """Groups of keys whose rows are pooled: bag `b` is ``keys[offsets[b]:offsets[b + 1]]``.
 
@@ -86,6 +86,7 @@ class Bags:
             weights=shown_weights,
             combiner=combiner,
             _batch=batch,
+            _learned_weights=weights if _is_learned(weights) else None,
         )
 
     @classmethod
@@ -169,7 +170,11 @@ class Bags:
         if weights is not None:
             given = read_cells("weights", weights, to_float32)
             check_shape("weights", given.values, shape, "that of keys")
-            weights = _kept_values("weights", given, kept)
+            if _is_learned(weights):
+                chosen = slice(None) if kept is None else np.flatnonzero(kept)
+                weights = cast(Any, weights).reshape(-1)[chosen]
+            else:
+                weights = _kept_values("weights", given, kept)
         offsets = np.arange(shape[0] + 1) * shape[1]
         if kept is not None:
             offsets[1:] = np.count_nonzero(kept, axis=1).cumsum()
@@ -207,13 +212,24 @@ class Bags:
                 f"{keys.shape}. Bags.from_lengths takes keys end to end."
             )
         if weights is not None:
+            learned = weights.reshape(-1) if _is_learned(weights) else None
             weights, counts = read_lists("weights", weights, to_float32)
+            weights = weights if learned is None else learned
             if counts is not None and len(counts):  # [] is also a flat array
                 _check_same_lengths(lengths, counts)
         return cls(keys, np.append(0, lengths.cumsum()), weights=weights, combiner=combiner)
 
     def __len__(self) -> int:
         return self._batch.shape[0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Frozen, except that Lightning may set each field of a copy to the value that it has."""
+        is_field = name in self.__dataclass_fields__
+        if not (is_field and (name == "_batch" or np.array_equal(value, getattr(self, name)))):
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("keys", "offsets", "weights", "combiner")}
@@ -230,6 +246,11 @@ def as_batch(name: str, ids: Ids) -> Batch:
         return ids._batch
     keys = as_keys(name, ids)
     return Batch(keys.ravel(), keys.shape)
+
+
+def _is_learned(weights: Any) -> bool:
+    """Such a torch tensor is kept, for `fastemb.torch` to give it a gradient."""
+    return getattr(weights, "requires_grad", None) is True
 
 
 def _as_vector(name: str, values: ArrayLike) -> Int64s:

@@ -20,10 +20,10 @@ from ._suites import GRID
 from ._workload import Cell, Shape
 
 OVERHEAD = Target(at_most=1.2)
-_TABLES = 26
+TABLES = 26
 
 
-def _medians(bursts: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+def medians(bursts: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in bursts}
     for _ in range(repeats):
         for name, burst in bursts.items():
@@ -42,7 +42,7 @@ def report_overhead(options: argparse.Namespace) -> None:
             side.load(cell)
             ways = {"bare": False, "module": True}
             bursts = {name: partial(side.burst_through, way) for name, way in ways.items()}
-            bare, module = _medians(bursts, options.repeats).values()
+            bare, module = medians(bursts, options.repeats).values()
             side.check()
             ratios.append(module / bare)
             label = f"dim {dim}, {cell.distribution}, bags of {cell.bag}"
@@ -63,7 +63,7 @@ def _time_dlrm(shape: Shape, repeats: int) -> dict[str, float]:
     sides = {name: make(shape) for name, make in SIDES.items() if has_fbgemm or name != "FBGEMM"}
     for side in sides.values():
         side.load(Cell("zipf"))
-    seconds = _medians({name: partial(side.burst, 0, 3) for name, side in sides.items()}, repeats)
+    seconds = medians({name: partial(side.burst, 0, 3) for name, side in sides.items()}, repeats)
     # After the same steps from the same start, all must have moved their rows alike.
     del sides["no tables"]
     moves = {name: side.moves() for name, side in sides.items()}
@@ -75,15 +75,15 @@ def _time_dlrm(shape: Shape, repeats: int) -> dict[str, float]:
 
 
 def report_dlrm(options: argparse.Namespace) -> None:
-    rows, keys = options.rows - options.rows % _TABLES, options.batch_size * _TABLES
+    rows, keys = options.rows - options.rows % TABLES, options.batch_size * TABLES
     for dim in options.dims or (16, 64):
-        seconds = _time_dlrm(Shape("adagrad", dim, rows, keys, _TABLES), options.repeats)
+        seconds = _time_dlrm(Shape("adagrad", dim, rows, keys, TABLES), options.repeats)
         ours, dense = seconds["fastemb"], seconds["no tables"]
         lines = [
             [name, f"{step * 1e3:.1f}", f"{(step - dense) * 1e3:.1f}", f"{step / ours:.2f}x"]
             for name, step in seconds.items()
         ]
-        print(f"### A DLRM step: {_TABLES} tables of dim {dim}, {options.batch_size} samples\n")
+        print(f"### A DLRM step: {TABLES} tables of dim {dim}, {options.batch_size} samples\n")
         header = ["Embeddings", "Step, ms", "Less no tables, ms", "Time over fastemb"]
         print(markdown_table(header, lines), end="\n\n")
 

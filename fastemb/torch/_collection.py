@@ -13,17 +13,8 @@ from fastemb.torch._base import Missing, TableModule
 from fastemb.torch._compiler import outside_graphs, refuse_tracers
 from fastemb.torch._embeddings import check_kind
 from fastemb.torch._gradient import OwnIds
-from fastemb.torch._lookup import (
-    Inputs,
-    Read,
-    as_key_tensor,
-    look_up_in_graph,
-    look_up_planned,
-    own_keys,
-)
+from fastemb.torch._lookup import Inputs, Read, look_up_in_graph, look_up_planned, own_keys
 from fastemb.torch._pooling import needs_gradient, pool_by_weights
-
-_COMBINERS: tuple[Any, ...] = (None, "sum", "mean", "sqrtn")
 
 
 class EmbeddingCollection(TableModule):
@@ -75,14 +66,24 @@ class EmbeddingCollection(TableModule):
                 raise KeyError(
                     f"batch has the unknown feature {feature!r}; there are {list(self._features)}"
                 )
+        if torch.compiler.is_compiling() and all(isinstance(ids, Tensor) for ids in batch.values()):
+            found = self._read_in_graph(batch)
+        else:
+            found = self._read(batch)
+        return {feature: self._cast(rows) for feature, rows in zip(batch, found, strict=True)}
+
+    @outside_graphs
+    def _read(self, batch: Mapping[str, Any]) -> Sequence[Tensor]:
         learned = {f: ids for f, ids in batch.items() if self._learns_weights(ids)}
-        asked = {f: learned[f].keys if f in learned else ids for f, ids in batch.items()}
-        read = self._read_in_graph if torch.compiler.is_compiling() else self._read
-        found = dict(zip(batch, read(asked), strict=True))
+        reads = [
+            Read(self, feature, _own_ids(feature, ids.keys if feature in learned else ids), output)
+            for output, (feature, ids) in enumerate(batch.items())
+        ]
+        found = dict(zip(batch, look_up_planned(self, reads), strict=True))
         for feature, bags in learned.items():
             bounds, weights = torch.tensor(bags.offsets), _learned_weights(bags)
             found[feature] = pool_by_weights(found[feature], bounds, weights, bags.combiner)
-        return {feature: self._cast(rows) for feature, rows in found.items()}
+        return list(found.values())
 
     def _learns_weights(self, ids: Any) -> bool:
         if not (isinstance(ids, Bags) and needs_gradient(_learned_weights(ids))):
@@ -91,47 +92,20 @@ class EmbeddingCollection(TableModule):
             self._warn_once("the weights of Bags get a gradient only with as_parameter=True")
         return self.as_parameter
 
-    @outside_graphs
-    def _read(self, batch: Mapping[str, Any]) -> Sequence[Tensor]:
-        reads = [
-            Read(self, feature, _own_ids(f"batch[{feature!r}]", ids), output)
-            for output, (feature, ids) in enumerate(batch.items())
-        ]
-        return look_up_planned(self, reads)
-
     def _read_in_graph(self, batch: Mapping[str, Any]) -> Sequence[Tensor]:
-        """Give each feature its number and combiner in the form, and three inputs."""
-        form: list[int] = []
-        inputs: list[Tensor | None] = []
-        shapes, final_shapes = [], []
-        for feature, ids in batch.items():
-            dim = self._gradient_of(feature).dim
-            if isinstance(ids, Bags):
-                arrays = ids.keys, ids.offsets, ids.weights
-                inputs += [None if array is None else torch.as_tensor(array) for array in arrays]
-                combiner, count = ids.combiner, ids.offsets.shape[0] - 1
-                final_shapes.append((count, dim))
-            else:
-                keys = as_key_tensor(f"batch[{feature!r}]", ids)
-                inputs += [keys, None, None]
-                combiner, count = None, keys.numel()
-                final_shapes.append((*keys.shape, dim))
-            form += [list(self._features).index(feature), _COMBINERS.index(combiner)]
-            shapes.append((count, dim))
-        anchors = [self._anchor(feature) for feature in batch]
-        outputs = look_up_in_graph(self, form, inputs, anchors, shapes)
-        return [rows.view(shape) for rows, shape in zip(outputs, final_shapes, strict=True)]
+        """The form is each feature's number."""
+        form, inputs = [list(self._features).index(f) for f in batch], list(batch.values())
+        shapes = [(keys.numel(), self._gradient_of(f).dim) for f, keys in batch.items()]
+        outputs = look_up_in_graph(self, form, inputs, [self._anchor(f) for f in batch], shapes)
+        pairs = zip(inputs, outputs, strict=True)
+        return [rows.view(*keys.shape, rows.shape[1]) for keys, rows in pairs]
 
     def _plan(self, form: Sequence[int], inputs: Inputs) -> list[Read]:
-        features, reads = list(self._features), []
-        for output in range(len(form) // 2):
-            feature, combiner = features[form[2 * output]], _COMBINERS[form[2 * output + 1]]
-            keys, offsets, weights = inputs[3 * output : 3 * output + 3]
-            ids: Any = own_keys(f"batch[{feature!r}]", keys)
-            if offsets is not None:
-                ids = Bags(ids, offsets, weights=weights, combiner=combiner)
-            reads.append(Read(self, feature, ids, output))
-        return reads
+        features = list(self._features)
+        return [
+            Read(self, features[number], _own_ids(features[number], keys), output)
+            for output, (number, keys) in enumerate(zip(form, inputs, strict=True))
+        ]
 
     def _fetch(self, reads: list[Read]) -> list[Float32s]:
         if self.missing == "init":
@@ -150,7 +124,8 @@ def _learned_weights(bags: Bags) -> Any:
     return getattr(bags, "_learned_weights", None)
 
 
-def _own_ids(name: str, ids: Any) -> OwnIds:
+def _own_ids(feature: str, ids: Any) -> OwnIds:
+    name = f"batch[{feature!r}]"
     refuse_tracers(ids)
     if not isinstance(ids, Bags):
         return own_keys(name, ids)

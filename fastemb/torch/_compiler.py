@@ -17,7 +17,8 @@ _NOT_TRACEABLE = (
 
 def outside_graphs(function: _Function) -> _Function:
     """Make `torch.compile` break its graph around `function`, and run that as it is."""
-    return cast(_Function, torch.compiler.disable(function))
+    reason = "a graph can look up only tensors of keys, not Bags or arrays, and cannot step a table"
+    return cast(_Function, torch.compiler.disable(function, reason=reason))
 
 
 def refuse_tracers(ids: Any) -> None:

@@ -48,7 +48,7 @@ def _copy_rank_0(tables: list[Trained], group: Any) -> None:
                 f"the table {trained.name!r} has use_gradient_accumulation=False, but ranks "
                 "exchange only the sum of a key's gradients"
             )
-        checksums = [zlib.crc32(entry.numpy()) for entry in entries.values()]
+        checksums = [zlib.crc32(entry.numpy().data) for entry in entries.values()]
         shapes = {name: (entry.shape, entry.dtype) for name, entry in entries.items()}
         ranks: list[Any] = [None] * group.size()
         dist.all_gather_object(ranks, (_settings_of(table), shapes, checksums), group)
@@ -155,8 +155,9 @@ def _average(gradients: list[ShownGradient], group: Any) -> None:
     layouts = [_layout(gradients, own) for own in counts]
     message = np.zeros(max(size for size, _ in layouts), np.int64)
     for sums, places in zip(mine, layouts[group.rank()][1], strict=True):
-        for source, target in zip(sums or (), _read(message, *places), strict=False):
-            target[...] = source
+        if sums is not None:
+            room = _read(message, *places)
+            room.keys[:], room.grads[:], room.occurrences[:] = sums
     messages = _all_gather(message, group)
     for table, gradient in enumerate(gradients):
         terms = [

@@ -125,8 +125,10 @@ class OneTable(TableModule):
         if keys is None and isinstance(padding, int) and -len(values) <= padding < 0:
             options["padding_idx"] = padding + len(values)
         table = fill(Table(values.shape[1], optimizer=optimizer), values, keys)
-        module = cls(table, **{"as_parameter": True} | options)
-        module._reads_padding_row = padding is not None and bool(table.contains(module.padding_idx))
+        options.setdefault("as_parameter", True)
+        module = cls(table, **options)
+        if module.padding_idx is not None:
+            module._reads_padding_row = bool(table.contains(module.padding_idx))
         return module
 
     @property
@@ -134,13 +136,13 @@ class OneTable(TableModule):
         return self._tables[ONLY]
 
     def _plan(self, form: Sequence[int], inputs: Inputs) -> list[Read]:
-        ids: Int64s | Bags = own_keys("input", inputs[0])
-        if form[0] == _UNPOOLED and self.padding_idx is not None:
-            # As bags of one key or none, neither the rows nor their gradients need masking.
-            keys = np.reshape(ids, -1)
-            kept = keys != self.padding_idx
-            ids = Bags(keys[kept], _count_before(kept))
-        return [Read(self, ONLY, ids)]
+        keys = own_keys("input", inputs[0])
+        if form[0] == _PADDING_ROW or self.padding_idx is None:
+            return [Read(self, ONLY, keys)]
+        # As bags of one key or none, neither the rows nor their gradients need masking.
+        flat = keys.reshape(-1)
+        kept = flat != self.padding_idx
+        return [Read(self, ONLY, Bags(flat[kept], _count_before(kept)))]
 
     def _fetch(self, reads: list[Read]) -> list[Float32s]:
         options = {} if self.missing == "init" else {"missing": self.missing}

@@ -150,7 +150,7 @@ class _Collect(torch.autograd.Function):
 
 def _accumulates(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # which is how it answers for a leaf that autograd.grad was asked for
         raise FastembError(
             "torch.autograd.grad cannot return a table's gradient; use backward(), or "

@@ -24,7 +24,7 @@ from fastemb.torch._gradient import Gradient, Part
 _RATIO = -(2.0**-13)
 _SMALLEST_NORMAL = 2.0**-126
 
-_autograds_own = torch.Tensor.__base__.__dict__["grad"]  # type: ignore[union-attr]
+_autograds_own = torch.Tensor.__base__.__dict__["grad"]
 
 
 class _ShownNorm(torch.Tensor):

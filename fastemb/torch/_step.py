@@ -75,8 +75,8 @@ class _Call:
                 place, column = wrong[keys[wrong[:, 0]].argmin()]
                 raise ValueError(
                     f"the gradient of the key {keys[place]} in {_describe(step.trained)} is "
-                    f"{grads[place, column]}, so no table stepped. Skip the batch with zero_grad(); "
-                    "a GradScaler does that if it steps this optimizer"
+                    f"{grads[place, column]}, so no table stepped. Skip the batch with "
+                    "zero_grad(); a GradScaler does that if it steps this optimizer"
                 ) from None
 
 

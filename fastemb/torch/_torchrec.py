@@ -44,8 +44,8 @@ class EmbeddingBagCollection(Reader):
     --------
     >>> import torch, torchrec
     >>> from fastemb import optim
-    >>> items = torchrec.EmbeddingBagConfig(1000, 4, "items", feature_names=["shown", "seen"])
-    >>> module = EmbeddingBagCollection([items], optimizer=optim.Adagrad(0.1))
+    >>> films = torchrec.EmbeddingBagConfig(1000, 4, "films", feature_names=["shown", "seen"])
+    >>> module = EmbeddingBagCollection([films], optimizer=optim.Adagrad(0.1))
     >>> features = torchrec.KeyedJaggedTensor(
     ...     ["shown", "seen"], torch.tensor([2**60, 5, 6]), lengths=torch.tensor([1, 2])
     ... )
@@ -209,7 +209,9 @@ def _checked_offsets(lengths: Any, offsets: Any, shape: tuple[int, ...], feature
     else:
         bounds = own_keys("features.offsets()", offsets).reshape(-1)
     if not len(bounds) or (len(bounds) - 1) % features:
-        raise ValueError(f"features has {len(bounds) - 1} bags, which its {features} keys cannot share")
+        raise ValueError(
+            f"features has {len(bounds) - 1} bags, which its {features} keys cannot share"
+        )
     if bounds[0] != 0 or bounds[-1] != shape[0] or (bounds[1:] < bounds[:-1]).any():
         raise ValueError(
             f"the lengths of features must not be negative, and must add up to its {shape[0]} "
@@ -219,13 +221,16 @@ def _checked_offsets(lengths: Any, offsets: Any, shape: tuple[int, ...], feature
 
 
 def _check_configs(tables: Any) -> list[Any]:
-    configs = list(tables) if isinstance(tables, Iterable) else [None]
+    configs = list(tables) if isinstance(tables, Iterable) else []
     if not configs or not all(hasattr(config, "pooling") for config in configs):
         raise TypeError(f"tables must be a list of torchrec.EmbeddingBagConfig, got {tables!r}")
     names = [config.name for config in configs]
     for config in configs:
-        if not config.name or "." in config.name or names.count(config.name) > 1:
-            raise ValueError(f"tables must have distinct names without dots, got {names}")
+        is_taken = names.count(config.name) > 1 or hasattr(torch.nn.ModuleDict, config.name)
+        if not config.name or "." in config.name or is_taken:
+            raise ValueError(
+                f"tables must have distinct names that suit submodules, not {config.name!r}"
+            )
         for setting, known in (config.pooling, _MODES), (config.data_type, _DTYPES):
             if setting.name not in known:
                 raise ValueError(

@@ -12,12 +12,18 @@ from fastemb.torch._distributed import replicate_tables
 
 
 def on_new_submodule(parent: torch.nn.Module, name: str, model: Any) -> None:
-    """Torch calls this whenever a module is given a submodule, and tells a model in no other way."""
-    if isinstance(parent, DistributedDataParallel) and name == "module":
+    """Torch calls this for every new submodule. It is the only notice that a model is wrapped."""
+    if name != "module" or model is None:
+        return
+    if isinstance(parent, DistributedDataParallel):
         replicate_tables(parent, model)
-    elif isinstance(parent, AveragedModel) and name == "module":
-        if names := [trained.name for trained in trained_tables(model) if not trained.is_frozen()]:
-            raise FastembError(
-                f"AveragedModel cannot average the tables {names}, whose rows are not parameters; "
-                "average only the dense modules"
-            )
+    elif isinstance(parent, AveragedModel):
+        _refuse_averaging(model)
+
+
+def _refuse_averaging(model: torch.nn.Module) -> None:
+    if names := [trained.name for trained in trained_tables(model) if not trained.is_frozen()]:
+        raise FastembError(
+            f"AveragedModel cannot average the tables {names}, whose rows are not parameters; "
+            "average only the dense modules"
+        )

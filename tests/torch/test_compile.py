@@ -25,8 +25,8 @@ class Model(nn.Module):
         self.many = ft.EmbeddingCollection(collection, as_parameter=as_parameter)
         self.head, self.scale = nn.Linear(DIM, 1), nn.Parameter(torch.ones(3))
 
-    def forward(self, keys, bags):
-        many = self.many({"y": bags, "x": keys})
+    def forward(self, keys):
+        many = self.many({"y": keys[:, 0] + 1, "x": keys})
         twice = self.plain(keys) + self.plain(keys)  # the compiler would merge these
         rows = (twice * many["x"] + self.frozen(keys)).sum(1) + many["y"] + self.most(keys)
         rows = rows + self.bag(keys) + self.bag(keys, None, self.scale.expand(keys.shape))
@@ -38,7 +38,7 @@ def train(model, run, sizes=(2, 2, 3, 5)):
     for step, size in enumerate(sizes):
         keys = torch.arange(step, step + 3 * size).view(size, 3)
         optimizer.zero_grad()
-        run(keys, Bags.from_padded(keys + 1, combiner="sqrtn")).backward()
+        run(keys).backward()
         if model.plain.as_parameter:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
@@ -65,6 +65,16 @@ def test_a_graph_without_stand_ins_serves_handles_and_other_instances():
     for model in Model(False, Handle), Model(False):
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
         assert_close(train(model, compiled, (2, 2)), expected)
+
+
+def test_bags_break_the_graph():
+    collection = Collection({"a": random_table()})
+    module, batch = ft.EmbeddingCollection(collection), {"a": Bags([1, 2], [0, 2])}
+    with pytest.raises(RuntimeError, match="not Bags"):
+        torch.compile(module, backend="eager", fullgraph=True)(batch)
+    torch.compile(module, backend="eager")(batch)["a"].sum().backward()
+    ft.Optimizer(module).step()
+    assert collection.tables["a"].keys().tolist() == [1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")

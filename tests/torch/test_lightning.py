@@ -33,17 +33,17 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def fit(model, folder, epochs=3, batches=KEYS, resume=None, callbacks=()):
+def fit(model, folder, epochs=3, batches=KEYS, resume=None, **options):
     trainer = lightning.Trainer(
         accelerator="cpu",
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=folder,
-        callbacks=list(callbacks),
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.1,
+        **options,
     )
     trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=resume)
     return trainer.checkpoint_callback.best_model_path
@@ -80,7 +80,8 @@ def test_weight_averaging_is_refused(tmp_path):
         fit(Model(), tmp_path, callbacks=[lightning.pytorch.callbacks.WeightAveraging()])
 
 
-def test_a_batch_may_hold_bags(tmp_path):
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_a_batch_may_hold_bags(precision, tmp_path):
     class OverBags(Model):
         def training_step(self, batch):
             loss = super().training_step(batch)
@@ -90,5 +91,6 @@ def test_a_batch_may_hold_bags(tmp_path):
     table, model = random_table(), OverBags()
     model.bag = ft.EmbeddingCollection(Collection({"seen": table}), as_parameter=True)
     model.bag.register_forward_hook(lambda module, batch, rows: rows["seen"])
-    fit(model, tmp_path, epochs=1, batches=[{"seen": Bags.from_padded(keys)} for keys in KEYS])
+    batches = [{"seen": Bags.from_padded(keys)} for keys in KEYS]
+    fit(model, tmp_path, epochs=1, batches=batches, precision=precision)
     assert (table.step, table.keys().tolist()) == (4, KEYS.unique().tolist())

@@ -90,12 +90,31 @@ def test_missing_is_that_of_lookup(missing):
                 call(ids(2))
 
 
+PADDED = ids(1, 2, 0, 1).view(2, 2)
+MAKE_BAGS = [
+    lambda w, **options: Bags([1, 2, 1], [0, 2, 3], weights=w, **options),
+    lambda w, **options: Bags.from_lengths([1, 2, 1], [2, 1], weights=w, **options),
+    lambda w, **options: Bags.from_lists([[1, 2], [1]], weights=w, **options),
+    lambda w, **options: Bags.from_padded(
+        PADDED, mask=PADDED != 0, weights=w[ids(0, 1, 1, 2).view(2, 2)], **options
+    ),
+]
+
+
+def test_bags_stay_frozen():
+    bags = Bags([1], [0, 1])
+    for name, value in ("keys", [2]), ("weights", [1.0]), ("combiner", "mean"), ("other", 1):
+        with pytest.raises(AttributeError, match=name):
+            setattr(bags, name, value)
+
+
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
-def test_the_weights_of_bags_get_their_gradient(combiner):
+@pytest.mark.parametrize("make", MAKE_BAGS)
+def test_the_weights_of_bags_get_their_gradient(combiner, make):
     many = ft.EmbeddingCollection(Collection({"a": random_table()}), as_parameter=True)
     bag = ft.EmbeddingBag(random_table(), mode=combiner, as_parameter=True)
     ours, expected = (torch.tensor([0.5, 2, 1], requires_grad=True) for _ in range(2))
-    bags = Bags([1, 2, 1], [0, 2, 3], weights=ours, combiner=combiner)
+    bags = make(ours, combiner=combiner)
     many({"a": bags})["a"].square().sum().backward()
     bag(ids(1, 2, 1), ids(0, 2), expected).square().sum().backward()
     ft.Optimizer([many, bag]).step()

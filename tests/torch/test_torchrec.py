@@ -18,7 +18,7 @@ FEATURES = ["seen", "unused", "users", "shown"]
 
 def configs(pooling=torchrec.PoolingType.MEAN):
     return [
-        Config(ROWS, 4, "items", feature_names=["shown", "seen"], pooling=pooling),
+        Config(ROWS, 4, "films", feature_names=["shown", "seen"], pooling=pooling),
         Config(ROWS, 3, "users"),
         Config(ROWS, 17, "topics", feature_names=["seen"]),
     ]
@@ -48,7 +48,7 @@ def assert_train_alike(ours, theirs, batches, run=None):
     for features in batches:
         results, weights = [], features.weights_or_none()
         for module, call, optimizer in zip(
-            (ours, theirs), (run or ours, theirs), optimizers, strict=True
+            (ours, theirs), (ours if run is None else run, theirs), optimizers, strict=True
         ):
             optimizer.zero_grad()
             pooled = call(features)
@@ -99,12 +99,12 @@ def test_it_compiles_to_one_graph():
 def test_first_values_follow_the_config():
     ranged = Config(4, 64, "ranged", weight_init_min=2.0, weight_init_max=3.0)
     custom = Config(4, 2, "custom", init_fn=functools.partial(torch.nn.init.constant_, val=7))
-    half = Config(100, 64, "half", data_type=torchrec.DataType.FP16)
+    half = Config(100, 64, "small", data_type=torchrec.DataType.FP16)
     module = ft.EmbeddingBagCollection([ranged, custom, half], optimizer=SGD)
-    rows = module(Jagged(["ranged", "custom", "half"], ids(2**62, 3, -1), lengths=ids(1, 1, 1)))
+    rows = module(Jagged(["ranged", "custom", "small"], ids(2**62, 3, -1), lengths=ids(1, 1, 1)))
     assert 2 <= rows["ranged"].min() < 2.2 and 2.8 < rows["ranged"].max() < 3
-    assert rows["custom"].tolist() == [[7, 7]] and 0.08 < rows["half"].abs().max() < 0.1001
-    assert torch.equal(rows["half"], rows["half"].half().float())
+    assert rows["custom"].tolist() == [[7, 7]] and 0.08 < rows["small"].abs().max() < 0.1001
+    assert torch.equal(rows["small"], rows["small"].half().float())
 
 
 def test_a_module_on_the_meta_device_converts_to_empty_tables():
@@ -136,7 +136,9 @@ def make_with(**settings):
 def convert_a_fused_module():
     from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
-    fused = FusedEmbeddingBagCollection([Config(4, 4, "a", feature_names=["a"])], torch.optim.SGD, {})
+    fused = FusedEmbeddingBagCollection(
+        [Config(4, 4, "a", feature_names=["a"])], torch.optim.SGD, {}
+    )
     ft.convert(torch.nn.Sequential(fused, torch.nn.Embedding(1, 1)), optimizer=SGD)
 
 
@@ -152,6 +154,7 @@ def convert_a_fused_module():
         (lambda: call_with([1] * 4, weights=torch.ones(3)), ValueError, "3 weights"),
         (lambda: call_with([1] * 4, weights=torch.ones(4) / 0), ValueError, "finite"),
         (lambda: twins()[0]({"seen": ids(1)}), TypeError, "KeyedJaggedTensor"),
+        (lambda: make_with(name="items"), ValueError, "not 'items'"),
         (lambda: make_with(name="a"), ValueError, "distinct names"),
         (lambda: make_with(name="b", pooling=torchrec.PoolingType.NONE), ValueError, "'b' has"),
         (lambda: make_with(name="b", data_type=torchrec.DataType.INT8), ValueError, "'b' has"),

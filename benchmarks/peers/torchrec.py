@@ -1,0 +1,72 @@
+"""Time forward, backward and step of EmbeddingBagCollection beside TorchRec's fused CPU module.
+
+All sides use Adagrad and take turns in short bursts in one process. A time is the median over the
+bursts, and every side's rows are checked afterwards. TorchRec gets its faster thread count.
+"""
+
+import argparse
+import os
+from functools import partial
+
+from .._targets import Target, markdown_table
+from .__main__ import _positive
+from ._workload import Cell, Shape
+from .dlrm import TABLES, medians
+
+SPEEDUP, STAND_IN_COST = Target(at_least=3), Target(at_most=1.25)
+HEADER = ["Cell", "TorchRec, ms", "fastemb, ms", "Speed-up", "Over no stand-ins", "Clipped, ms"]
+
+
+def measure(shape: Shape, bag: int, repeats: int) -> dict[str, dict[str, float]]:
+    """Return the seconds of each side's step, for each distribution of keys."""
+    from ._torchrec_sides import FastembBags, FusedTorchrec
+
+    sides = {
+        "TorchRec": FusedTorchrec(shape),
+        "fastemb": FastembBags(shape),
+        "TorchRec on one thread": FusedTorchrec(shape, threads=1),
+        "no stand-ins": FastembBags(shape, as_parameter=False),
+        "clipped": FastembBags(shape, clips=True),
+    }
+    seconds = {}
+    for distribution in "zipf", "uniform":
+        for side in sides.values():
+            side.load(Cell(distribution, bag))
+        bursts = {name: partial(side.burst, 0.05, 4) for name, side in sides.items()}
+        seconds[distribution] = medians(bursts, repeats)
+        for side in sides.values():
+            side.check()
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.torchrec", description=__doc__)
+    add = parser.add_argument
+    add("--dims", nargs="+", type=_positive, default=[16, 64], help="default: 16 64")
+    add("--rows", type=_positive, default=2_000_000, help="rows in all (default: %(default)s)")
+    add("--batch-size", type=_positive, default=2048, help="samples (default: %(default)s)")
+    add("--bag", type=_positive, default=1, help="keys in each bag (default: %(default)s)")
+    add("--repeats", type=_positive, default=9, help="bursts a side (default: %(default)s)")
+    options = parser.parse_args()
+    if any(dim % 4 for dim in options.dims) or options.rows < 1000:
+        parser.error("FBGEMM needs --dims that are multiples of 4, and --rows at least 1000")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, the peer's best setting
+    rows, keys = options.rows - options.rows % TABLES, options.batch_size * options.bag * TABLES
+    lines, speedups, costs = [], [], []
+    for dim in options.dims:
+        shape = Shape("adagrad", dim, rows, keys, TABLES)
+        for distribution, step in measure(shape, options.bag, options.repeats).items():
+            theirs, ours = min(step["TorchRec"], step["TorchRec on one thread"]), step["fastemb"]
+            speedups.append(theirs / ours)
+            costs.append(ours / step["no stand-ins"])
+            times = [f"{seconds * 1e3:.2f}" for seconds in (theirs, ours, step["clipped"])]
+            ratios = f"{speedups[-1]:.2f}x", f"{costs[-1]:.2f}x"
+            lines.append([f"dim {dim}, {distribution}", *times[:2], *ratios, times[2]])
+    print(f"### {TABLES} tables, {options.batch_size} samples, bags of {options.bag}\n")
+    print(markdown_table(HEADER, lines), end="\n\n")
+    print(f"Speed-up in every cell {SPEEDUP}: {SPEEDUP.verdict(min(speedups))}")
+    print(f"Time over no stand-ins {STAND_IN_COST}: {STAND_IN_COST.verdict(max(costs))}")
+
+
+if __name__ == "__main__":
+    main()
