@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
+# TorchRec asks for FBGEMM's GPU build. What it really needs is in requirements-dev.txt.
+TORCHREC := torchrec==1.8.0; sys_platform == "linux" and platform_machine == "x86_64"
+
 # Python compiles only the modules that are used, and must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -32,4 +35,5 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(PIP) --requirement requirements-dev.txt --editable .
+	$(PIP) --no-deps '$(TORCHREC)'
 	touch $@

@@ -18,11 +18,15 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.cluster import loopback
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
 DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
-OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (?:fastemb\.)?(torch|jax|tensorflow|ray)\b", re.M)
+OPTIONAL_IMPORT = re.compile(
+    r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|tensorflow|ray)\b", re.M
+)
 
 
 class Block(NamedTuple):
@@ -163,7 +167,10 @@ def run_page(text, folder):
         (programs / name).chmod(0o755)
     (folder / "page.py").write_text(script)
     paths = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    run([sys.executable, folder / "page.py"], cwd=work, env=os.environ | paths)
+    command = [sys.executable, folder / "page.py"]
+    if "init_process_group" in script:  # gloo listens on the network
+        command = loopback.isolated(command)
+    run(command, cwd=work, env=os.environ | paths)
 
 
 # tests/cluster runs the page that starts Ray, cut off from the network.

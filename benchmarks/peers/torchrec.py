@@ -40,7 +40,9 @@ def measure(shape: Shape, bag: int, repeats: int) -> dict[str, dict[str, float]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.torchrec", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.peers.torchrec", description=__doc__
+    )
     add = parser.add_argument
     add("--dims", nargs="+", type=_positive, default=[16, 64], help="default: 16 64")
     add("--rows", type=_positive, default=2_000_000, help="rows in all (default: %(default)s)")
