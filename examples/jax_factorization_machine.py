@@ -1,14 +1,22 @@
-"""A factorization machine whose step JAX compiles. Takes a Criteo log."""
+"""A factorization machine that trains a whole epoch in one `lax.scan`. Takes a Criteo log."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from _data import batches, data_file, print_scores, read_criteo
+from _data import data_file, print_scores, read_criteo
 
 from fastemb import Collection, Table, init, optim
+from fastemb.jax import split_keys, wrap
 
 Arrays = dict[str, jax.Array]
-RATE = 0.05
+RATE, BATCH_SIZE = 0.05, 256
+
+adagrad = optim.Adagrad(RATE, initial_accumulator=1.0)
+tables = {
+    "weights": Table(1, optimizer=adagrad, initializer=init.Constant(0)),
+    "factors": Table(8, optimizer=adagrad, initializer=init.Normal(0, 0.01)),
+}
+model = wrap(Collection(tables))
 
 
 def predict(bias: jax.Array, rows: Arrays) -> jax.Array:
@@ -23,27 +31,30 @@ def loss(bias: jax.Array, rows: Arrays, labels: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def step(dense: Arrays, rows: Arrays, labels: jax.Array) -> tuple[Arrays, Arrays]:
-    """Update the dense state, and return it with the gradients of the rows."""
-    bias_grad, row_grads = jax.grad(loss, argnums=(0, 1))(dense["bias"], rows, labels)
+def step(dense: Arrays, samples: tuple[jax.Array, jax.Array]) -> tuple[Arrays, None]:
+    """Step the tables, and return the new dense state."""
+    keys, labels = samples
+    batch = {"weights": keys, "factors": keys}
+    bias_grad, row_grads = jax.grad(loss, (0, 1))(dense["bias"], model.lookup(batch), labels)
+    model.apply_gradients(batch, row_grads)
     squares = dense["squares"] + bias_grad**2
-    bias = dense["bias"] - RATE * bias_grad / jnp.sqrt(squares)
-    return {"bias": bias, "squares": squares}, row_grads
+    return {"bias": dense["bias"] - RATE * bias_grad / jnp.sqrt(squares), "squares": squares}, None
+
+
+@jax.jit
+def score(bias: jax.Array, keys: jax.Array) -> jax.Array:
+    rows = {name: wrap(table).lookup(keys, missing="zeros") for name, table in tables.items()}
+    return predict(bias, rows)
 
 
 def main() -> None:
     train, held = read_criteo(data_file(__doc__))
-    adagrad = optim.Adagrad(RATE, initial_accumulator=1.0)
-    weights = Table(1, optimizer=adagrad, initializer=init.Constant(0))
-    factors = Table(8, optimizer=adagrad, initializer=init.Normal(0, 0.01))
-    model = Collection({"weights": weights, "factors": factors})
-    dense = {"bias": jnp.float32(0), "squares": jnp.float32(1)}
-    for labels, keys in batches(train.labels, train.keys):
-        batch = {"weights": keys, "factors": keys}  # keys stay in NumPy: JAX cuts them to 32 bits
-        dense, row_grads = step(dense, model.lookup(batch), labels)
-        model.apply_gradients(batch, row_grads)
-    rows = {name: table.lookup(held.keys, missing="zeros") for name, table in model.tables.items()}
-    print_scores(np.asarray(jax.jit(predict)(dense["bias"], rows)), held.labels)
+    columns = split_keys(train.keys), train.labels  # JAX would cut int64 keys to 32 bits
+    whole = len(train.labels) // BATCH_SIZE * BATCH_SIZE
+    batches = tuple(c[:whole].reshape(-1, BATCH_SIZE, *c.shape[1:]) for c in columns)
+    dense, _ = jax.lax.scan(step, {"bias": jnp.float32(0), "squares": jnp.float32(1)}, batches)
+    dense, _ = step(dense, tuple(c[whole:] for c in columns))  # the last, short batch
+    print_scores(np.asarray(score(dense["bias"], split_keys(held.keys))), held.labels)
 
 
 if __name__ == "__main__":

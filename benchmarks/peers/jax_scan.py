@@ -1,0 +1,104 @@
+"""Time a `lax.scan` over fastemb.jax beside the loop that calls the table on the host.
+
+Both run the same compiled model on the same batches, and take turns in one process. A time is the
+median over the turns, and the two tables must end with the same bits.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastemb import Table, optim
+
+from .._targets import Target, markdown_table
+from .__main__ import _positive
+
+OVERHEAD = Target(at_most=1.1)
+_FIELDS = 16
+
+
+def _loops(tables: list[Table], keys: np.ndarray, labels: np.ndarray) -> dict[str, Callable]:
+    """Return each way to train on all the batches, as a function from weights to weights."""
+    import jax
+    import jax.numpy as jnp
+
+    from fastemb.jax import split_keys, wrap
+
+    def loss(weights: Any, rows: Any, labels: Any) -> Any:
+        logits = rows.reshape(len(rows), -1) @ weights
+        return (jnp.logaddexp(0, logits) - labels * logits).mean()
+
+    @jax.jit
+    def step(weights: Any, rows: Any, labels: Any) -> Any:
+        weight_grads, row_grads = jax.grad(loss, (0, 1))(weights, rows, labels)
+        return weights - 0.05 * weight_grads, row_grads
+
+    def on_the_host(weights: Any) -> Any:
+        for ids, targets in zip(keys, labels, strict=True):
+            weights, row_grads = step(weights, tables[0].lookup(ids), targets)
+            tables[0].apply_gradients(ids, row_grads)
+        return weights
+
+    def body(weights: Any, batch: Any) -> Any:
+        (ids, targets), table = batch, wrap(tables[1])
+        weights, row_grads = step(weights, table.lookup(ids), targets)
+        table.apply_gradients(ids, row_grads)
+        return weights, None
+
+    scan = jax.jit(lambda weights, *batches: jax.lax.scan(body, weights, batches)[0])
+    return {
+        "host loop": on_the_host,
+        "lax.scan": lambda weights: scan(weights, split_keys(keys), labels),
+    }
+
+
+def measure(options: argparse.Namespace, distribution: str) -> list[float]:
+    """Return the seconds a step of the host loop and of the scan."""
+    rng = np.random.default_rng(0)
+    vocabulary = rng.integers(2**32, 2**63, options.rows)
+    shape = (options.steps, options.keys // _FIELDS, _FIELDS)
+    ranks = rng.zipf(1.05, shape) if distribution == "zipf" else rng.integers(2**62, size=shape)
+    keys, labels = vocabulary[ranks % options.rows], np.float32(rng.random(shape[:2]) < 0.25)
+    tables = [Table(options.dim, optimizer=optim.Adagrad(0.05)) for _ in range(2)]
+    for table in tables:
+        table.assign(vocabulary, table.lookup(vocabulary))
+    loops = _loops(tables, keys, labels)
+    weights = dict.fromkeys(loops, np.full(_FIELDS * options.dim, 0.1, np.float32))
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    for _ in range(options.repeats + 1):  # the first turn compiles
+        for name, loop in loops.items():
+            time.sleep(0.01)  # the last side's idle threads spin for a while
+            start = time.perf_counter()
+            weights[name] = np.asarray(loop(weights[name]))
+            times[name].append((time.perf_counter() - start) / options.steps)
+    np.testing.assert_array_equal(*(table.lookup(vocabulary) for table in tables))
+    return [statistics.median(seconds[1:]) for seconds in times.values()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.peers.jax_scan", description=__doc__)
+    add = parser.add_argument
+    add("--dim", type=_positive, default=16, help="default: %(default)s")
+    add("--rows", type=_positive, default=1_000_000, help="default: %(default)s")
+    add("--keys", type=_positive, default=16_384, help="a step (default: %(default)s)")
+    add("--steps", type=_positive, default=100, help="a turn (default: %(default)s)")
+    add("--repeats", type=_positive, default=9, help="turns a side (default: %(default)s)")
+    options = parser.parse_args()
+    if options.keys % _FIELDS:
+        parser.error(f"--keys must be a multiple of {_FIELDS}")
+    lines = []
+    for distribution in "uniform", "zipf":
+        host, scan = measure(options, distribution)
+        times = [f"{host * 1e3:.2f}", f"{scan * 1e3:.2f}", f"{scan / host:.2f}x"]
+        lines.append([distribution, *times, f"{OVERHEAD}: {OVERHEAD.verdict(scan / host)}"])
+    print(f"### A JAX step: {options.keys:,} keys of dim {options.dim}, Adagrad\n")
+    header = ["Keys", "Host loop, ms", "lax.scan, ms", "Time over host loop", "Target"]
+    print(markdown_table(header, lines))
+
+
+if __name__ == "__main__":
+    main()
