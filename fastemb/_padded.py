@@ -10,6 +10,7 @@ from fastemb import Bags
 from fastemb._checks import Int64s, as_keys, check_choice
 
 Shape = tuple[Any, ...]  # a graph may leave a length unknown, as None
+_ALIGNMENT = 64  # XLA takes an array that is so aligned without copying it
 
 
 def split_keys(ids: ArrayLike, /) -> NDArray[np.uint32]:
@@ -39,7 +40,11 @@ def split_keys(ids: ArrayLike, /) -> NDArray[np.uint32]:
             "call split_keys on the NumPy array, before JAX sees it"
         )
     keys = as_keys("ids", ids)
-    return keys[..., np.newaxis].astype("<i8").view("<u4").astype(np.uint32, copy=False)
+    room = np.empty(keys.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    copy = room[start : start + keys.nbytes].view("<i8").reshape(*keys.shape, 1)
+    copy[..., 0] = keys
+    return copy.view("<u4").astype(np.uint32, copy=False)
 
 
 def join_keys(keys: NDArray[Any]) -> Int64s:
