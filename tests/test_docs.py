@@ -22,7 +22,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
 DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
-OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (?:fastemb\.)?(torch|jax|tensorflow|ray)\b", re.M)
+OPTIONAL_IMPORT = re.compile(
+    r"^(?:import|from) (?:fastemb\.)?(torch|jax|keras|tensorflow|ray)\b", re.M
+)
 
 
 class Block(NamedTuple):

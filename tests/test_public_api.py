@@ -23,6 +23,8 @@ MODULES = [
     "fastemb.compat.mxrec",
     "fastemb.compat.tpu",
     "fastemb.init",
+    "fastemb.jax",
+    "fastemb.keras",
     "fastemb.optim",
     "fastemb.policies",
     "fastemb.ray",
@@ -69,7 +71,7 @@ def describe_module(name):
 
 @pytest.mark.parametrize("module", MODULES)
 def test_signatures_match_the_snapshot(module):
-    if module in ("fastemb.ray", "fastemb.torch"):
+    if module in ("fastemb.jax", "fastemb.keras", "fastemb.ray", "fastemb.torch"):
         pytest.importorskip(module.removeprefix("fastemb."))
     pinned = [line for line in SNAPSHOT.read_text().splitlines() if line.startswith(f"{module}:")]
     assert describe_module(module) == pinned
@@ -90,7 +92,7 @@ def test_every_other_module_is_private():
 def test_import_loads_no_extra():
     code = f"import sys, {fastemb.__name__}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    extras = {"torch", "jax", "tensorflow", "ray", "pyarrow", "pandas", "polars", "tqdm"}
+    extras = {"torch", "jax", "keras", "tensorflow", "ray", "pyarrow", "pandas", "polars", "tqdm"}
     assert "numba" in loaded and not extras.intersection(loaded)
 
 

@@ -28,7 +28,7 @@ def _settings(side: str, steps: int) -> list[dict[str, Any]]:
     import keras
 
     backend = keras.config.backend()
-    jit = [True, False] if (backend, side) == ("tensorflow", _THEIRS) else [backend == "jax"]
+    jit = [True, False] if side == _THEIRS and backend != "jax" else [backend == "jax"]
     grouped = [1] if backend == "torch" else [1, steps]
     return [
         {"jit_compile": compiled, "steps_per_execution": count}

@@ -38,11 +38,11 @@ def _wait_for_tables(self: Any, eff: Any, token: Any) -> None:
             raise
 
 
-def _hoist_unless_ordered(jaxpr_known: Any, known_consts: Any, num_res: int) -> Any:
+def _hoist_unless_ordered(jaxpr_known: Any, known_consts: Any, *counts: int) -> Any:
     """Keep a differentiated `scan` from moving calls out of its body, or dropping them."""
     if ORDERED in jaxpr_known.effects:
-        return jaxpr_known, known_consts, [False] * num_res, []
-    return _hoist(jaxpr_known, known_consts, num_res)
+        return jaxpr_known, known_consts, [False] * counts[0], []  # no residual is hoisted
+    return _hoist(jaxpr_known, known_consts, *counts)
 
 
 dispatch.RuntimeTokenSet.set_token_result = _wait_for_tables  # type: ignore[method-assign]

@@ -32,10 +32,12 @@ def call_on_host(function: Callable[..., None], results: Any, *args: Any, writes
     shapes, output_tree = jax.tree.flatten(results)
 
     def run(flat_inputs: list[np.ndarray], flat_outputs: list[np.ndarray]) -> None:
-        function(output_tree.unflatten(flat_outputs), *input_tree.unflatten(flat_inputs))
+        out = jax.tree.unflatten(output_tree, flat_outputs)
+        function(out, *jax.tree.unflatten(input_tree, flat_inputs))
 
     avals = tuple(core.ShapedArray(result.shape, result.dtype) for result in shapes)
-    return output_tree.unflatten(_host_call.bind(*inputs, run=run, avals=avals, writes=writes))
+    outputs = _host_call.bind(*inputs, run=run, avals=avals, writes=writes)
+    return jax.tree.unflatten(output_tree, outputs)
 
 
 @_host_call.def_effectful_abstract_eval

@@ -73,13 +73,12 @@ def _check_keys(name: str, keys: Any) -> None:
             f"{name} cannot be Bags, whose shape changes: pass padded keys from split_keys, "
             "with mask= and combiner="
         )
-    if not isinstance(keys, jax.Array | np.ndarray | np.generic):
-        found = type(keys).__name__
-    elif keys.dtype == np.uint32 and keys.shape[-1:] == (2,):
-        return
-    elif keys.dtype == np.int64 and jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
-        return
-    else:
+    found = type(keys).__name__
+    if isinstance(keys, jax.Array | np.ndarray | np.generic):
+        is_pairs = keys.dtype == np.uint32 and keys.shape[-1:] == (2,)
+        is_whole = keys.dtype == np.int64 == jax.dtypes.canonicalize_dtype(np.int64)
+        if is_pairs or is_whole:
+            return
         found = f"{keys.dtype} of shape {keys.shape}"
     raise TypeError(
         f"{name} must be pairs from fastemb.jax.split_keys, or int64 with jax_enable_x64 on; got "

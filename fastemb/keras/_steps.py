@@ -85,6 +85,8 @@ class Call:
 
     def _ids(self, keys: NDArray[Any], mask: NDArray[Any] | None) -> Int64s | Bags:
         keys = np.asarray(keys)
+        if self.takes_pairs:  # a graph may not have known the last axis
+            check_shape("keys", keys, (*keys.shape[:-1], 2), "as split_keys returns")
         if mask is not None:
             whole = keys.shape[:-1] if self.takes_pairs else keys.shape
             check_shape("mask", np.asarray(mask), whole, "one for each key")

@@ -251,7 +251,7 @@ def test_transformations_that_cannot_be_right_raise():
             jax.vmap(mapped)(many)
     with pytest.raises((ValueError, NotImplementedError), match="vmap"):
         jax.vmap(lambda x: lax.cond(x.sum() > 0, step, lambda: 0.0))(many)
-    with pytest.raises(Exception, match="vmap|batched predicate"):  # noqa: RUF043
+    with pytest.raises(Exception, match=r"vmap|batched predicate"):
         jax.vmap(lambda x: lax.while_loop(lambda n: n > 0, lambda n: n + step(), x.sum()))(many)
     with pytest.raises(TypeError, match="apply_gradients has no derivative"):
         jax.grad(step)(MINUS_ONE)

@@ -20,6 +20,12 @@ BACKEND = keras.config.backend()
 AVAZU = Path(__file__).parents[3] / "shared" / "data" / "avazu_10k.csv.gz"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    (CPU,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 2)
+
 RNG = np.random.default_rng(0)
 # They agree in their low halves, or lie at the ends of the range.
 KEYS = RNG.choice([5, 2**32 + 5, 2**40 + 5, -(2**32) + 5, -1, 0, 2**63 - 1, -(2**63)], (12, 3))
@@ -153,7 +159,7 @@ def test_a_subclassed_model_trains_and_reloads(tmp_path):
 
 def test_int64_keys_stay_whole_or_are_refused():
     table = new_table()
-    if BACKEND == "tensorflow":
+    if BACKEND == "tensorflow" or (BACKEND == "torch" and not hasattr(keras.config, "x64_mode")):
         model = keras.Sequential([keras.Input([2], dtype="int64"), Embedding(table)])
         np.testing.assert_array_equal(as_numpy(model(KEYS[:, :2])), table.lookup(KEYS[:, :2]))
         return
@@ -202,7 +208,7 @@ def test_bad_arguments():
         Embedding(new_table())(PAIRS, mask=MASK * 1.0)
     with pytest.raises(Exception, match=r"mask must have shape \(12, 3\)"):
         Embedding(new_table())(PAIRS, mask=MASK.T)
-    with pytest.raises(FastembError, match="has no optimizer.*trainable = False"):  # noqa: RUF043
+    with pytest.raises(FastembError, match=r"has no optimizer.*trainable = False"):
         pooled(Table(4)).fit(PAIRS, TARGETS, **FIT)
 
 
@@ -218,8 +224,6 @@ def differentiate(model):
     if BACKEND == "torch":
         model(PAIRS).sum().backward()
     elif BACKEND == "tensorflow":
-        import tensorflow as tf
-
         with tf.GradientTape() as tape:
             outputs = model(PAIRS)
         tape.gradient(outputs, model.trainable_weights)
@@ -271,10 +275,10 @@ def test_mixed_bfloat16_trains():
 
 def test_set_weights_and_restore_best_weights_warn():
     model = pooled(new_table(), dense=True)
-    with pytest.warns(UserWarning, match="set_weights.*load_weights"):  # noqa: RUF043
+    with pytest.warns(UserWarning, match=r"set_weights.*load_weights"):
         model.set_weights(model.get_weights())
     stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
-    with pytest.warns(UserWarning, match="restore_best_weights.*ModelCheckpoint"):  # noqa: RUF043
+    with pytest.warns(UserWarning, match=r"restore_best_weights.*ModelCheckpoint"):
         model.fit(PAIRS, TARGETS, epochs=2, callbacks=[stop], **FIT)
 
 
@@ -345,6 +349,24 @@ def test_weights_of_another_kind_of_table(tmp_path):
     assert_same(narrow, before)
 
 
+def test_two_tables_keep_their_own_rows_in_sharded_weights(tmp_path):
+    def two(*tables):
+        keys = pairs_input()
+        model = keras.Model(keys, [Embedding(table, combiner="sum")(keys) for table in tables])
+        model.compile("sgd", [linear_loss] * 2)
+        return model
+
+    tables, loaded = ([new_table(), new_table(seed=4)] for _ in range(2))
+    model = two(*tables)
+    model.fit(PAIRS, [TARGETS, TARGETS], **FIT)
+    model.save_weights(path := tmp_path / "model.weights.json", max_shard_size=300 / 2**30)
+    other = two(*loaded)
+    other.optimizer.build(other.trainable_weights)
+    other.load_weights(path)
+    for table, seed in zip(loaded, (3, 4), strict=True):
+        assert_same(table, trained_on_the_host(new_table(seed=seed)))
+
+
 def test_a_clone_starts_fresh_and_a_copy_does_not():
     table = trained_on_the_host(new_table())
     model = keras.Sequential([pairs_input(), Embedding(table)])
@@ -357,8 +379,6 @@ def test_a_clone_starts_fresh_and_a_copy_does_not():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow's own formats and tensors")
 def test_what_tensorflow_cannot_do_raises(tmp_path):
-    import tensorflow as tf
-
     model = pooled(new_table())
     model(PAIRS)
     for write in model.export, tf.train.Checkpoint(model).save:
@@ -366,6 +386,13 @@ def test_what_tensorflow_cannot_do_raises(tmp_path):
             write(str(tmp_path / "model"))
     with pytest.raises(TypeError, match="pad them"):
         Embedding(new_table())(tf.ragged.constant([[1], [2, 3]], tf.int64))
+    unknown_width = [tf.TensorSpec([None, None], tf.uint32)]
+    with pytest.raises(tf.errors.OpError, match="split_keys"):
+        tf.function(Embedding(new_table()).call, unknown_width)(np.ones((3, 4), np.uint32))
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = pooled(new_table())
+    with pytest.raises(FastembError, match="several replicas"):
+        model.fit(PAIRS, TARGETS, **FIT)
 
 
 @pytest.mark.skipif(BACKEND == "jax", reason="it compiles the layer")
