@@ -53,7 +53,7 @@ class Embedding(keras.layers.Layer):
         self.combiner = check_combiner("combiner", combiner)
         self.supports_jit = NAME == "jax"  # the others' compilers cannot call back into Python
         self._shared = SharedTable.of(table)
-        self._declared_dtype: str | None = None
+        self._declared_dtype: str | None = None  # of the keys, for `_takes_pairs`
         with keras.name_scope(self.name):
             self._stand_in = StandIn(self._shared.pending, self.name)
         self._stand_in.trainable = self.trainable
