@@ -16,7 +16,7 @@ _P5 = _u(0x27D4EB2F165667C5)
 
 
 @inline
-def _load(data: Pointer, at: int) -> Any:
+def load_word(data: Pointer, at: int) -> Any:
     """Read 8 unaligned bytes as one number. Numba's targets are all little-endian."""
     word = on_stack(_u(0))
     move_bytes(word, advance(data, at), 8)  # compiles to one load
@@ -37,10 +37,10 @@ def _round(lane: Any, word: Any) -> Any:
 def _hash_stripes(data: Pointer, start: int, end: int, seed: Any) -> Any:
     a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
     for at in range(start, end, 32):
-        a = _round(a, _load(data, at))
-        b = _round(b, _load(data, at + 8))
-        c = _round(c, _load(data, at + 16))
-        d = _round(d, _load(data, at + 24))
+        a = _round(a, load_word(data, at))
+        b = _round(b, load_word(data, at + 8))
+        c = _round(c, load_word(data, at + 16))
+        d = _round(d, load_word(data, at + 24))
     state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
     for lane in (a, b, c, d):
         state = (state ^ _round(_u(0), lane)) * _P1 + _P4
@@ -51,7 +51,7 @@ def _hash_stripes(data: Pointer, start: int, end: int, seed: Any) -> Any:
 def _load_tail(data: Pointer, size: int, at: int) -> Any:
     """Read 8 bytes, or as many as ``data`` still has."""
     if at + 8 <= size:
-        return _load(data, at)
+        return load_word(data, at)
     word = _u(0)
     for byte in range(size - at):
         word |= _u(data[at + byte]) << _u(8 * byte)
@@ -78,6 +78,25 @@ def _hash_tail(state: Any, word: Any, size: int) -> Any:
     return _pick(size >> 1 & 1, _pick(size & 1, three, two), _pick(size & 1, one, state))
 
 
+@inline
+def hash_span(data: Pointer, size: int, at: int, end: int, seed: int) -> Any:
+    """Return the hash of ``data[at:end]``, reading nothing past `size`."""
+    length = end - at
+    state = _u(seed) + _P5
+    if length >= 32:
+        tail = end - length % 32
+        state, at = _hash_stripes(data, at, tail, _u(seed)), tail
+    state += _u(length)
+    while at + 8 <= end:
+        state = _rotate(state ^ _round(_u(0), load_word(data, at)), 27) * _P1 + _P4
+        at += 8
+    if length == 0 or at < end:
+        state = _hash_tail(state, _load_tail(data, size, at), end - at)
+    state = (state ^ state >> _u(33)) * _P2
+    state = (state ^ state >> _u(29)) * _P3
+    return np.int64(state ^ state >> _u(32))
+
+
 @kernel
 def hash_spans(
     _task: int,
@@ -96,20 +115,7 @@ def hash_spans(
         if not 0 <= at <= end <= size:
             failed[0] = i
             return
-        length = end - at
-        state = _u(seed) + _P5
-        if length >= 32:
-            tail = end - length % 32
-            state, at = _hash_stripes(data, at, tail, _u(seed)), tail
-        state += _u(length)
-        while at + 8 <= end:
-            state = _rotate(state ^ _round(_u(0), _load(data, at)), 27) * _P1 + _P4
-            at += 8
-        if length == 0 or at < end:
-            state = _hash_tail(state, _load_tail(data, size, at), end - at)
-        state = (state ^ state >> _u(33)) * _P2
-        state = (state ^ state >> _u(29)) * _P3
-        out[i] = state ^ state >> _u(32)
+        out[i] = hash_span(data, size, at, end, seed)
 
 
 @kernel
