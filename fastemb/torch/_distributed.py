@@ -111,7 +111,7 @@ class _Exchange:
         for place, parameter in enumerate(self._parameters):
             if parameter.requires_grad and place not in self._hooked:
                 self._hooked.add(place)
-                parameter.register_hook(_Hook(self))
+                torch.Tensor.register_hook(parameter, _Hook(self))  # a stand-in's own refuses
 
     def on_gradient(self) -> None:
         if not self._is_queued and any(g.awaits_exchange for g in self._gradients):

@@ -51,6 +51,12 @@ class _ShownNorm(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # a plain tensor, which any torch.load takes
+
 
 class ShownGradient(Gradient):
     """A table's gradient, kept in step with the small tensor that torch's tools see."""
@@ -174,6 +180,14 @@ class StandIn(torch.nn.Parameter):
             raise ValueError(f"a stand-in's grad must have shape (1, 2), got {tuple(grad.shape)}")
         else:
             self.gradient.assign(grad)
+
+    def register_hook(self, hook: Any) -> Any:
+        """Autograd hands a stand-in nothing, so `hook` could neither see nor change anything."""
+        warnings.warn(
+            "a hook on a table's stand-in is never called; hook the module's output instead",
+            stacklevel=2,
+        )
+        return super().register_hook(torch.utils.hooks.unserializable_hook(lambda _: None))
 
     def stamp(self) -> None:
         """Follow the table's step count, so that averaging into an earlier copy changes that."""

@@ -182,6 +182,15 @@ def log_gradient_norms(run):
 
 
 @agrees
+def save_the_gradients(run):
+    run.backward()
+    grads = [parameter.grad for parameter in run.model.parameters()]
+    torch.save(grads, file := io.BytesIO())
+    copies = *copy.deepcopy(grads), *torch.load(io.BytesIO(file.getvalue()))
+    return [grad.norm() for grad in copies]
+
+
+@agrees
 def accumulate_and_divide(run):
     def add_a_batch_and_average():
         run.backward()
@@ -369,6 +378,13 @@ def unscale_two_optimizers_that_both_hold_the_tables(run):
                 call(optimizer)
 
     scaled_loop(run, run.apart(), finish)
+
+
+@objects(UserWarning, "hook the module's output")
+def clamp_gradients_in_hooks(run):
+    for parameter in run.model.parameters():
+        parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    run.train()
 
 
 @objects(UserWarning, "weight_decay_factor")
