@@ -35,8 +35,8 @@ class SharedTable(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         table = self.pending.table
-        rules = {name: _describe(_option(table, name), module) for name, module in _RULES.items()}
-        return {name: _option(table, name) for name in _PLAIN_OPTIONS} | rules
+        rules = {name: _describe(getattr(table, name), module) for name, module in _RULES.items()}
+        return {name: getattr(table, name) for name in _PLAIN_OPTIONS} | rules
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -82,8 +82,8 @@ class SharedTable(keras.layers.Layer):
     def _origin(self) -> dict[str, Any]:
         """What gives the slots their meaning, and unseen keys their values."""
         table = self.pending.table
-        initializer = _option(table, "initializer")
-        seed = "" if isinstance(initializer, init.Constant) else f", seed {_option(table, 'seed')}"
+        initializer = table.initializer
+        seed = "" if isinstance(initializer, init.Constant) else f", seed {table.seed}"
         return {
             "optimizer": table.optimizer and type(table.optimizer).__name__,
             "first_values": f"{type(initializer).__name__}{dataclasses.astuple(initializer)}{seed}",
@@ -95,10 +95,6 @@ class SharedTable(keras.layers.Layer):
             "a SavedModel or tf.train.Checkpoint cannot hold a fastemb table: use model.save with "
             "a .keras file, or save_weights"
         )
-
-
-def _option(table: Table, name: str) -> Any:
-    return getattr(table if hasattr(table, name) else table._options, name)
 
 
 def _describe(rule: Any, module: Any) -> dict[str, Any] | None:
