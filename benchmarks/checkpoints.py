@@ -5,9 +5,12 @@ Files go to the system's temporary folder; set TMPDIR to measure another disk.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import shutil
+import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +20,7 @@ import numpy as np
 
 import fastemb
 
-from ._data import gradients, scramble
+from ._data import DISTRIBUTIONS, draw_rows, gradients, scramble
 from ._processes import require_memory_readings, reset_peak, resident_bytes
 from ._steps import (
     KEYS,
@@ -29,6 +32,7 @@ from ._steps import (
     median_ratio,
     require,
     resident_batches,
+    sweep,
 )
 from ._targets import tracked
 
@@ -169,3 +173,90 @@ class Checkpoints(Benchmark):
             return lambda: sum(_seconds(partial(table.lookup, keys)) for keys in batches)
 
         return median_ratio(timer(fastemb.load(self.full, mmap=True)), timer(self.table))
+
+
+class SaveBesideTraining(Benchmark):
+    """One thread saves an Adagrad table of dim 16 in full while another looks up and trains."""
+
+    params = (sweep(*DISTRIBUTIONS),)
+    param_names = ("keys",)
+
+    def setup(self, keys: str) -> None:
+        rows, batch = (ROWS, KEYS) if SMALL else (10_000_000, 65_536)
+        self.folder = Path(tempfile.mkdtemp(prefix="fastemb-"))
+        self.table = filled_table(_DIM, rows=rows)
+        # Many batches, so that rows go on changing for the first time throughout the save.
+        drawn = np.concatenate([draw_rows(keys, rows, batch, seed) for seed in range(16)])
+        self.batches, self.grads = itertools.cycle(scramble(drawn)), gradients(batch, _DIM)
+        self.beside_a_save()
+
+    def teardown(self, keys: str) -> None:
+        shutil.rmtree(self.folder)
+
+    def _train_during(self, work: Callable[[], object]) -> tuple[float, list[float]]:
+        """Return the seconds that `work` took in a thread, and those of each call meanwhile."""
+        thread, calls, start = threading.Thread(target=work), [], time.perf_counter()
+        thread.start()
+        while not calls or thread.is_alive():
+            ids = next(self.batches)
+            calls.append(_seconds(partial(self.table.lookup, ids)))
+            calls.append(_seconds(partial(self.table.apply_gradients, ids, self.grads)))
+        return time.perf_counter() - start, calls
+
+    def beside_a_save(self) -> tuple[float, float]:
+        """Return the longest call over the save's time, and the steps' rate over the usual."""
+        seconds, calls = self._train_during(lambda: fastemb.save(self.table, self.folder / "full"))
+        shutil.rmtree(self.folder / "full")
+        usual_seconds, usual_calls = self._train_during(partial(time.sleep, min(seconds, 1)))
+        return max(calls) / seconds, len(calls) / seconds / (len(usual_calls) / usual_seconds)
+
+    @tracked("% of the save's time", at_most=5)
+    def track_longest_call(self, keys: str) -> float:
+        return 100 * statistics.median(self.beside_a_save()[0] for _ in range(_ROUNDS))
+
+    @tracked("% of the steps that would be done with no save", at_most=60)
+    def track_steps_lost(self, keys: str) -> float:
+        return 100 - 100 * statistics.median(self.beside_a_save()[1] for _ in range(_ROUNDS))
+
+
+class _Chain:
+    """A table of dim 16 whose deltas each add 500 rows, change 500 and remove 100."""
+
+    def __init__(self, folder: Path, rows: int) -> None:
+        self._folder, self._rows, self._links = folder, rows, 0
+        self._table, self._rng = filled_table(_DIM, "SGD", rows=rows), np.random.default_rng(0)
+        fastemb.save(self._table, folder / "0")
+
+    def __call__(self) -> float:
+        """Save the next delta, and return the seconds that it took."""
+        old = self._rng.integers(self._rows, size=600)
+        keys = scramble(np.r_[old[:500], np.arange(self._rows, self._rows + 500)])
+        self._table.apply_gradients(keys, gradients(len(keys), _DIM))
+        self._table.remove(scramble(old[500:]))
+        self._rows, self._links = self._rows + 500, self._links + 1
+        base, path = (self._folder / str(link) for link in (self._links - 1, self._links))
+        return _seconds(lambda: fastemb.save(self._table, path, base=base))
+
+    def grown_to(self, links: int) -> "_Chain":
+        while self._links < links:
+            self()
+        return self
+
+
+class DeltaCost(Benchmark):
+    """The time of a delta of 1,000 rows on the latest link of its chain."""
+
+    def setup(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="fastemb-"))
+
+    def teardown(self) -> None:
+        shutil.rmtree(self.folder)
+
+    @tracked("x as long on 20 million rows as on 2 million", at_most=3)
+    def track_large_base(self) -> float:
+        return median_ratio(_Chain(self.folder / "a", 10 * ROWS), _Chain(self.folder / "b", ROWS))
+
+    @tracked("x as long at link 1,000 as at link 10", at_most=3)
+    def track_long_chain(self) -> float:
+        long, short = (_Chain(self.folder / name, ROWS // 2) for name in "ab")
+        return median_ratio(long.grown_to(20 if SMALL else 1000), short.grown_to(4))

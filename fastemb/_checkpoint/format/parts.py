@@ -18,7 +18,7 @@ from fastemb._checkpoint.format.spec import INDEX, Column, Spec
 from fastemb._checkpoint.format.storage.location import Input, Location
 from fastemb._checks import Int64s
 from fastemb._errors import CheckpointError
-from fastemb._sharding import check_shard, shard_of
+from fastemb._keys import check_shard, shard_of
 
 _LINE = 64
 

@@ -16,7 +16,7 @@ from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.format.writer import PartWriter, passes
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import check_int
-from fastemb._sharding import shard_of
+from fastemb._keys import shard_of
 
 MAX_SHARDS = 4096
 _MOST_OPEN = 256  # more shards than this take further passes
