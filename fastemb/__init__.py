@@ -1,11 +1,7 @@
 """Fast, exact training of huge sparse embedding tables on CPUs."""
 
 from fastemb import init, optim, policies
-
-try:  # PORTING
-    from fastemb._checkpoint import apply_delta, load, read_metadata, save
-except ImportError:
-    pass
+from fastemb._checkpoint import apply_delta, load, read_metadata, save
 from fastemb._engine.rows import Rows
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._keys import combine_keys, hash_keys, shard_of

@@ -23,11 +23,12 @@ def save(
     *,
     base: Path | None = None,
     metadata: Mapping[str, Any] | None = None,
+    serving: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a checkpoint, atomically and durably.
 
-    The checkpoint holds one whole step, even while other threads train.
+    The checkpoint holds one whole step, and other threads can train meanwhile.
 
     Parameters
     ----------
@@ -39,6 +40,8 @@ def save(
         A checkpoint that `obj` was saved to or loaded from. Only what has changed since is written.
     metadata : dict or None
         Anything that JSON can hold, for `read_metadata`.
+    serving : "float32", "bfloat16", "float16", "int8", "int4" or None
+        Write only the rows, in this format, for read-only replicas. A delta gives its base's.
     storage_options : dict or None
         For a URL, the arguments of its fsspec file system, such as credentials.
 
@@ -52,7 +55,7 @@ def save(
     ...     fastemb.load(folder).lookup([7]).tolist()
     [[1.0, 2.0]]
     """
-    options = _given(storage_options=storage_options)
+    options = _given(serving=serving, storage_options=storage_options)
     if hasattr(type(obj), "_save_checkpoint"):
         obj._save_checkpoint(path, base=base, metadata=metadata, **options)
         return

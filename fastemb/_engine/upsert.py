@@ -42,6 +42,8 @@ class Upsert:
     places : each key's item in the columns, or None if that is its own place
     keeps_the_rest : bool
         Leave a present key's other columns as they are. Otherwise they start fresh.
+    are_new : bool
+        A promise that none of `keys` is there, which spares looking for them.
     """
 
     keys: Int64s = dataclasses.field(default_factory=lambda: NO_KEYS)
@@ -49,6 +51,7 @@ class Upsert:
     removed: Int64s = dataclasses.field(default_factory=lambda: NO_KEYS)
     places: Int64s | None = None
     keeps_the_rest: bool = False
+    are_new: bool = False
 
 
 @struct
@@ -76,7 +79,7 @@ class Edit(Struct):
         removed = KeyList(keys=upsert.removed[gone != ABSENT], rows=gone[gone != ABSENT])
         removed.size = len(removed.keys)
         keys, places, rows = upsert.keys, upsert.places, np.full(len(upsert.keys), ABSENT)
-        if section.size and len(keys):
+        if section.size and len(keys) and not upsert.are_new:
             rows = section.finder.rows_of(keys)
         added = int(np.count_nonzero(is_new := rows == ABSENT))
         if 0 < added < len(keys):

@@ -2,8 +2,9 @@ import pytest
 
 from fastemb._checkpoint.format import chain, merge
 from fastemb._checkpoint.format.storage import LocalPath, Url
-from fastemb._checkpoint.live import listing, save, workers
+from fastemb._checkpoint.live import save, workers
 from fastemb._checkpoint.tools import reshard
+from fastemb._engine import snapshots
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +15,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def tiny_buffers(monkeypatch):
     """Make small tables take the paths of huge ones: many ranges, jobs, threads and passes."""
-    monkeypatch.setattr(listing, "_RANGE_KEYS", 16)
-    monkeypatch.setattr(listing, "_SLICE_BITS", 2)
-    monkeypatch.setattr(listing, "_SAMPLE", 20)
+    monkeypatch.setattr(snapshots, "_RANGE_KEYS", 16)
+    monkeypatch.setattr(snapshots, "_SLICE_BUCKETS", 4)
+    monkeypatch.setattr(snapshots, "_SLICE_KEYS", 10)
+    monkeypatch.setattr(snapshots, "_SAMPLE", 10)
+    monkeypatch.setattr(save, "_BACKLOG_KEYS", 16)
     monkeypatch.setattr(LocalPath, "piece_bytes", 400)
     monkeypatch.setattr(Url, "piece_bytes", 400)
     monkeypatch.setattr(merge, "_LEAST_BYTES", 1)

@@ -19,6 +19,7 @@ KEYS = np.array([*EDGE_KEYS, *range(1, 60), *range(2**40, 2**46, 2**40)])
 POLICIES = {"admission": policies.MinCount(2, max_keys=25), "eviction": policies.LRU(40)}
 _ROOT = Path(__file__).parents[2]
 _SIZES = ("nbytes", "row_bytes", "slot_bytes", "index_bytes", "policy_bytes")
+_UNSAVED = (*_SIZES, "lookups", "misses")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ def state(obj):
         return [(name, state(table)) for name, table in obj.tables.items()], [*obj.features.items()]
     return {
         **contents(obj.retrieve()),
-        "stats": {name: value for name, value in obj.stats().items() if name not in _SIZES},
+        "stats": {name: value for name, value in obj.stats().items() if name not in _UNSAVED},
         "options": obj.__getstate__()["options"],
         "lookup": obj.lookup(KEYS).tobytes(),
     }

@@ -5,7 +5,7 @@ import pytest
 
 import fastemb
 from fastemb._checkpoint.format import checksum
-from fastemb._checkpoint.live.listing import sorting_order
+from fastemb._index.sorting import sorting_order
 
 
 @pytest.mark.parametrize("folds", [True, False])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastemb._kernels.crc import BLOCK, can_fold, fold
+from fastemb._jit.crc import BLOCK, can_fold, fold
 
 Bytes = NDArray[np.uint8]
 
@@ -26,7 +26,7 @@ def crc32(data: Bytes) -> int:
         return zlib.crc32(data.data)
     blocks, state = len(data) // BLOCK, data[:BLOCK].copy()
     state[:4] ^= 0xFF  # the register starts as all ones; from here on it starts as zero
-    fold(1, 1, state, data[BLOCK:], blocks - 1)
+    fold(state, data[BLOCK:], blocks - 1)
     return zlib.crc32(data[blocks * BLOCK :].data, zlib.crc32(state.data, 0xFFFFFFFF))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fastemb._checks import Int64s
-from fastemb._kernels.launch import kernel
-from fastemb._kernels.pointers import Pointer, inline, prefetch
+from fastemb._jit import Int64Ptr, UInt32Ptr, inline, kernel, prefetch
+from fastemb._keys.murmur import fmix64
 
 BUCKET_ENTRIES = 8
 MAX_PROBES = 4
@@ -35,11 +35,7 @@ def tag_mask(keys: int) -> int:
 
 @inline
 def hash_of(key: int) -> np.uint64:
-    """MurmurHash3's finalizer, as in `fastemb.shard_of`."""
-    bits, shift = np.uint64(key), np.uint64(33)
-    bits = (bits ^ (bits >> shift)) * np.uint64(0xFF51AFD7ED558CCD)
-    bits = (bits ^ (bits >> shift)) * np.uint64(0xC4CEB9FE1A85EC53)
-    return bits ^ (bits >> shift)
+    return fmix64(np.uint64(key))
 
 
 @inline
@@ -49,7 +45,7 @@ def home_bucket(hashed: np.uint64, buckets: int) -> Any:
 
 @kernel
 def _insert(
-    task: int, entries: Pointer, buckets: int, mask: int, keys: Pointer, count: int, first: int
+    entries: UInt32Ptr, buckets: int, mask: int, keys: Int64Ptr, count: int, first: int
 ) -> None:
     for i in range(count):
         if i + _AHEAD < count:
@@ -76,6 +72,6 @@ class IndexBuilder:
     def add(self, keys: Int64s) -> bool:
         """Return whether these were the last."""
         index = self.entries.reshape(-1), len(self.entries), tag_mask(self._count)
-        _insert(1, 1, *index, np.ascontiguousarray(keys), len(keys), self._added)
+        _insert(*index, np.ascontiguousarray(keys), len(keys), self._added)
         self._added += len(keys)
         return self._added == self._count

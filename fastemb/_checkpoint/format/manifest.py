@@ -21,7 +21,7 @@ ORDINARY_VERSION, SERVING_VERSION = 1, 2
 ONLY_TABLE = "table"
 """The name of a table that is saved on its own."""
 
-_TOTALS = ("admitted", "evicted", "saturated")
+_TOTALS = ("admitted", "evicted", "saturated", "overflowed")
 _CLOSING = b',\n "crc32": "%08x"\n}\n'
 
 
@@ -51,6 +51,7 @@ class Entry:
             numbers = member(record, name, dict)
             counts[name] = Counts(*(count(numbers, field) for field in Counts._fields))
         checksums = {c.name: int(member(saved, c.name, str), 16) for _, c in spec.tensors}
+        record = {"overflowed": 0, **record}  # early manifests lack it
         return cls(file, counts, {name: count(record, name) for name in _TOTALS}, checksums)
 
     def to_json(self) -> Json:

@@ -81,7 +81,7 @@ class Part:
 
     def __init__(self, folder: Location, spec: Spec, entry: Entry, shard: Shard) -> None:
         self.path = folder / entry.file
-        self.entry, self.shard = entry, shard
+        self.entry, self.shard, self._is_serving = entry, shard, bool(spec.serving)
         self.layout = lay_out_part(entry.file, spec, entry.counts)
         self.mapped: Bytes | None = None
         self._file: Input | None = None
@@ -97,8 +97,14 @@ class Part:
 
     def map(self) -> Bytes:
         assert self._file is not None
-        self.mapped = self._file.map()
+        self.mapped = self._file.map(huge_pages=self._is_serving)
         return self.mapped
+
+    def tensor(self, column: Column) -> Bytes:
+        """Return a mapped tensor, unchecked, with a row of bytes for each entry."""
+        assert self.mapped is not None
+        start, length = self.layout.starts[column.name], self.layout.lengths[column]
+        return self.mapped[start : start + length * column.size].reshape(length, column.size)
 
     def close(self) -> None:
         if self._file is not None:

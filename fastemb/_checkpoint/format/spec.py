@@ -10,8 +10,9 @@ from fastemb._checkpoint.format.hash_index import BUCKET_ENTRIES
 from fastemb._checkpoint.format.json_codec import BUILT_IN, Classes, Json, count, member
 from fastemb._checkpoint.format.row_formats import ROW_FORMATS, RowFormat
 from fastemb._checks import MAX_DIM, check_choice
-from fastemb._errors import CheckpointError
 from fastemb._engine.options import Options
+from fastemb._errors import CheckpointError
+from fastemb._records.schema import COUNTERS
 from fastemb.optim import Optimizer
 
 ROWS, WAITING = "rows", "waiting"
@@ -32,6 +33,11 @@ class Column(NamedTuple):
     code: str = "I64"
     shape: tuple[int, ...] = ()
     is_tally: bool = False  # a count or a step, which is never negative
+
+    @property
+    def field(self) -> str:
+        """Its name within its section, by which a table knows it."""
+        return self.name.removeprefix(f"{WAITING}.")
 
     @property
     def size(self) -> int:
@@ -117,8 +123,7 @@ class Spec:
             return {ROWS: _section(ROWS, "", False, (self.values,))}
         options = self.options
         slots = [Column(f"slots.{name}", "F32", (width,)) for name, width in self.slots]
-        has_usage = options.admission is not None or options.eviction is not None
-        sections = {ROWS: _section(ROWS, "", has_usage, (self.values, *slots))}
+        sections = {ROWS: _section(ROWS, "", options.has_counters, (self.values, *slots))}
         if options.admission is not None:
             sections[WAITING] = _section(WAITING, "waiting.", True, ())
         return sections
@@ -166,7 +171,7 @@ def check_serving(serving: Any) -> str | None:
 
 
 def _section(name: str, prefix: str, has_usage: bool, record: tuple[Column, ...]) -> Section:
-    tallies = ("counts", "last_steps") if has_usage else ()
+    tallies = COUNTERS if has_usage else ()
     usage = tuple(Column(prefix + tally, is_tally=True) for tally in tallies)
     return Section(name, Column(f"{prefix}keys"), Column(f"{prefix}removed"), usage, record)
 

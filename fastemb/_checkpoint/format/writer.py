@@ -52,7 +52,7 @@ class PartWriter:
     """
 
     def __init__(self, folder: Location, file: str, spec: Spec, counts: dict[str, Counts]) -> None:
-        self._path, self._file, self._counts = folder / file, file, counts
+        self.folder, self._path, self._file, self._counts = folder, folder / file, file, counts
         self._layout = lay_out_part(file, spec, counts)
         self._indexed: tuple[Column, ...] = ()
         if spec.serving:

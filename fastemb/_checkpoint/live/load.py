@@ -1,6 +1,7 @@
 """Make tables from a checkpoint. No caller sees one until all its checksums have matched."""
 
 import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,22 +13,22 @@ from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
 from fastemb._checkpoint.format.spec import ROWS, Section
 from fastemb._checkpoint.format.storage import locate
-from fastemb._checkpoint.live.mapped import MappedTable
-from fastemb._checkpoint.live.marks import directories, set_mark
+from fastemb._checkpoint.live.mapped import Mapped
 from fastemb._checkpoint.live.named_tables import Features, put_together
-from fastemb._checkpoint.live.records import Blocks
+from fastemb._checkpoint.live.serving_table import ServingTable
 from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import Int64s
-from fastemb._tables.collection import Collection
+from fastemb._engine.backend import Backend
+from fastemb._engine.engine import Engine, Update, apply_updates
+from fastemb._engine.upsert import Upsert
 from fastemb._errors import CheckpointError
-from fastemb._kernels.index import ABSENT
-from fastemb._kernels.launch import commit
-from fastemb._store.directory import NOTHING
-from fastemb._store.store import Store, plan_erase
+from fastemb._jit import at_once
+from fastemb._records.formats import FORMATS
+from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 
-_BACKLOG = 16
+_BACKLOG = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,18 +41,22 @@ class Description:
     features: Features
     tables: dict[str, dict[str, Any]]
     metadata: Json
+    serving: str | None
 
 
 def describe(path: Any, *, optimizers: Any = (), storage_options: Any = None) -> Description:
-    last = follow(read_manifest(locate("path", path, storage_options)))[-1]
-    tables = _table_arguments(last, check_optimizers(optimizers))
+    last = read_manifest(locate("path", path, storage_options))
+    custom = check_optimizers(optimizers)
+    tables = {n: t.spec.table_arguments(custom, last.path) for n, t in last.tables.items()}
     return Description(
-        str(last.folder), last.id, last.num_shards, last.features, tables, last.metadata
+        str(last.folder),
+        last.id,
+        last.num_shards,
+        last.features,
+        tables,
+        last.metadata,
+        last.serving,
     )
-
-
-def _table_arguments(manifest: Manifest, custom: Classes) -> dict[str, dict[str, Any]]:
-    return {n: t.spec.table_arguments(custom, manifest.path) for n, t in manifest.tables.items()}
 
 
 def load_mapped(
@@ -65,12 +70,8 @@ def load_mapped(
         )
 
     def read(manifest: Manifest) -> Table | Collection:
-        _refuse_serving(manifest)
         with open_chain(follow(manifest), mapped=True) as histories:
-            tables: dict[str, Table] = {n: MappedTable(h, custom) for n, h in histories.items()}
-        for name, table in tables.items():
-            set_mark(table._store, manifest.id, name)
-        return put_together(tables, manifest.features)
+            return _wrap(manifest, {n: Mapped(h, n, custom) for n, h in histories.items()})
 
     return read_latest(folder, read)
 
@@ -90,116 +91,76 @@ def load_shard(
     return read_latest(locate("path", path, storage_options), read)
 
 
+def _wrap(manifest: Manifest, backends: Mapping[str, Backend]) -> Table | Collection:
+    kind = ServingTable if manifest.serving else Table
+    return put_together({n: kind._over(b) for n, b in backends.items()}, manifest.features)
+
+
 def _load(
     shard: Shard, custom: Classes, expected_id: str | None, manifest: Manifest
 ) -> Table | Collection:
     if expected_id not in (None, manifest.id):
         raise CheckpointError(f"{manifest.folder} was replaced while its shards were loading")
-    _refuse_serving(manifest)
-    arguments = _table_arguments(manifest, custom)
+    serving, engines = FORMATS[manifest.serving] if manifest.serving else None, {}
+    for name, (spec, _) in manifest.tables.items():
+        optimizer = spec.build_optimizer(custom, manifest.path)
+        engines[name] = Engine(spec.options, optimizer, serving=serving)
     with open_chain(follow(manifest), shard) as histories:
         parts = [part for history in histories.values() for part in history.parts]
         total = sum(counts.stored for part in parts for counts in part.entry.counts.values())
-        tables = {name: Table(**given) for name, given in arguments.items()}
         with Progress("loading", total) as progress:
-            for name, table in tables.items():
-                _replay(table._store, name, histories[name], progress)
-    return put_together(tables, manifest.features)
+            for name, engine in engines.items():
+                _replay(engine, name, histories[name], progress)
+    return _wrap(manifest, engines)
 
 
-def _refuse_serving(manifest: Manifest) -> None:
-    if manifest.serving:
-        raise CheckpointError(f"{manifest.folder}: a serving checkpoint cannot be loaded yet")
+def _replay(engine: Engine, name: str, history: History, progress: Progress) -> None:
+    """Apply each link in turn and mark it, so that any of them can be a delta's base.
 
-
-def _replay(store: Store, name: str, history: History, progress: Progress) -> None:
-    """Apply each link in turn and mark it, so that any of them can be a delta's base."""
+    No other thread has the engine yet, so it needs no lock.
+    """
     sections = history.spec.sections.values()
     starts = {section.name: history.start_of(section.name) for section in sections}
     for number, link in enumerate(history.links):
         for section in sections:
             if number >= starts[section.name]:
-                _Filler(store, section, history.shard, progress).apply(link)
-        store.step = link.saved.spec.step
-        set_mark(store, link.manifest.id, name)
-    store.set_totals(**history.links[-1].saved.totals(*history.shard))
-    for section_name, directory in directories(store).items():
-        history.check_total(section_name, len(directory))
+                _apply_link(engine, link, section, history.shard, progress)
+        if 0 < number == starts[ROWS]:  # the log has not seen the rows of the links before
+            at_once(engine.rows.changes.stamp_all(0))
+        step, totals = link.saved.spec.step, link.saved.totals(*history.shard)
+        apply_updates([Update(engine, step=step, totals=totals, mark=(link.manifest.id, name))])
+    for section_name, held in engine.sections.items():
+        history.check_total(section_name, held.size)
 
 
-class _Filler:
-    """Applies one link to one section. This thread indexes keys while workers fill records."""
+def _apply_link(
+    engine: Engine, link: Link, section: Section, shard: Shard, progress: Progress
+) -> None:
+    """Workers read and checksum the next pieces while this thread inserts one."""
+    readers, held = [Reader(part) for part in link.parts], engine.sections[section.name]
+    stored = sum(part.layout.lengths[section.keys] for part in link.parts)
+    if are_new := not held.size:
+        held.reserve(min(stored, link.saved.sum(section.name).stored // shard.of))
 
-    def __init__(self, store: Store, section: Section, shard: Shard, progress: Progress) -> None:
-        self._store, self._section, self._shard, self._progress = store, section, shard, progress
-        self._directory = directories(store)[section.name]
-        self._all_new = not len(self._directory)
-        self._size = section.entry_size
-
-    def apply(self, link: Link) -> None:
-        readers, section = [Reader(part) for part in link.parts], self._section
-        for reader in readers:
-            for start, count in reader.pieces(section.removed, self._size):
-                removed = reader.read_keys(section.removed, start, count)
-                commit(plan_erase(self._directory, removed, 1))
-        stored = sum(part.layout.lengths[section.keys] for part in link.parts)
-        with Workers(stored * section.entry_size, backlog=_BACKLOG) as workers:
-            if self._all_new:
-                self._reserve(
-                    link.saved.sum(section.name).stored // self._shard.of, stored, workers
-                )
-            for reader in readers:
-                for start, count in reader.pieces(section.keys, self._size):
-                    self._add(reader, start, count, workers)
-                    self._progress.advance(count)
-        for reader in readers:
-            reader.verify()
-
-    def _reserve(self, count: int, most: int, workers: Workers) -> None:
-        """Make room for `count` more keys, but no more than the files can hold."""
-        store, count = self._store, min(count, most)
-        if self._section.name != ROWS:
-            self._directory.reserve(count, 1)
-            return
-        if store.rows.rows_after_adding(count) * store.layout.stride > len(store.records.array):
-            workers.drain()  # the records may move
-        store.reserve(count, 1)
-
-    def _add(self, reader: Reader, start: int, count: int, workers: Workers) -> None:
-        section, directory = self._section, self._directory
-        keys = reader.read_keys(section.keys, start, count)
-        chosen = self._shard.choose(keys, reader.part.shard)
+    def read(reader: Reader, start: int, count: int, keys: Int64s) -> Upsert:
+        chosen = shard.choose(keys, reader.part.shard)
         keys = keys[chosen]
-        rows = self._rows_for(keys, workers)
-        calls = directory.plan_stamp(rows)
-        if section.usage:
-            counts, steps = (reader.read_tallies(c, start, count)[chosen] for c in section.usage)
-            calls += directory.plan_usage(rows, keys, counts, steps, 1)
-        commit(calls)
-        if section.record:
-            workers.submit(self._fill, reader, start, count, chosen, rows, workers)
+        blocks = {c.field: np.empty(len(keys) * c.size, np.uint8) for c in section.columns}
+        for column in section.columns:
+            reader.read_chosen(column, start, count, chosen, blocks[column.field])
+        return Upsert(keys, blocks, are_new=are_new)
 
-    def _rows_for(self, keys: Int64s, workers: Workers) -> Int64s:
-        directory = self._directory
-        rows = np.empty_like(keys) if self._all_new else directory.find(keys, 1)
-        is_new = slice(None) if self._all_new else rows == ABSENT
-        added = keys[is_new]
-        self._reserve(len(added), len(added), workers)
-        rows[is_new], calls = directory.plan_change(added, NOTHING, NOTHING, 1)
-        commit(calls)
-        return rows
+    def pieces() -> Iterator[Callable[[], Upsert]]:
+        for reader in readers:
+            for start, count in reader.pieces(section.removed, section.removed.size):
+                yield partial(Upsert, removed=reader.read_keys(section.removed, start, count))
+            for start, count in reader.pieces(section.keys, section.entry_size):
+                keys = reader.read_keys(section.keys, start, count)
+                yield partial(read, reader, start, count, keys)
+                progress.advance(count)
 
-    def _fill(
-        self,
-        reader: Reader,
-        start: int,
-        count: int,
-        chosen: Int64s | slice,
-        rows: Int64s,
-        workers: Workers,
-    ) -> None:
-        store, columns = self._store, self._section.record
-        blocks = Blocks(columns, len(rows), np.empty(Blocks.size(columns, len(rows)), np.uint8))
-        for column, block in blocks.items:
-            reader.read_chosen(column, start, count, chosen, block)
-        blocks.plan_copy(store.records.array, store.layout, rows, store=True)()
+    with Workers(stored * section.entry_size, backlog=_BACKLOG) as workers:
+        for upsert in workers.results(pieces()):
+            apply_updates([Update(engine, {section.name: upsert})])
+    for reader in readers:
+        reader.verify()

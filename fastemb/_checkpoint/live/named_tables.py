@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastemb._checkpoint.format.manifest import ONLY_TABLE, Manifest
-from fastemb._tables.collection import Collection
 from fastemb._errors import CheckpointError
+from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 
 Features = dict[str, str] | None

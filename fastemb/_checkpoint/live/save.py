@@ -1,6 +1,8 @@
-"""Write live tables into a draft's staging folder, in full or as a delta."""
+"""Write live tables into a draft, in full or as a delta, while they go on training."""
 
 import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,37 +10,34 @@ import numpy as np
 from fastemb._checkpoint.format.chain import History, follow, open_chain
 from fastemb._checkpoint.format.draft import Job, report
 from fastemb._checkpoint.format.json_codec import Json, check_optimizers
-from fastemb._checkpoint.format.manifest import Counts, SavedTable, read_manifest
+from fastemb._checkpoint.format.manifest import Counts, Manifest, SavedTable, read_manifest
 from fastemb._checkpoint.format.merge import merged
 from fastemb._checkpoint.format.parts import Shard
+from fastemb._checkpoint.format.row_formats import ROW_FORMATS, recode_for_serving
 from fastemb._checkpoint.format.spec import Column, Section, Spec
 from fastemb._checkpoint.format.writer import PartWriter, passes
-from fastemb._checkpoint.live.listing import in_key_order, range_size
-from fastemb._checkpoint.live.mapped import MappedTable
-from fastemb._checkpoint.live.marks import count_changed, directories, find_mark, set_mark
-from fastemb._checkpoint.live.named_tables import Features, check_same_tables, take_apart
-from fastemb._checkpoint.live.records import Blocks
+from fastemb._checkpoint.live.mapped import Mapped
+from fastemb._checkpoint.live.named_tables import check_same_tables, take_apart
 from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checkpoint.tools.reshard import copy_table
-from fastemb._checks import Int64s
+from fastemb._checks import MAX_INT64, Int64s
+from fastemb._engine.engine import Engine
+from fastemb._engine.snapshots import FrozenSection, Snapshot, with_snapshots
 from fastemb._errors import CheckpointError
-from fastemb._kernels.index import ABSENT
-from fastemb._kernels.usage import COUNT, LAST_STEP
-from fastemb._store.directory import Directory
-from fastemb._store.store import Store
-from fastemb._store.turns import Turn, wait_to_read
-from fastemb._tables.table import Table
+from fastemb._records.schema import ABSENT
 
 _MOST_OPEN = 128
+_BACKLOG_KEYS = 1 << 20  # enough to keep the workers busy while the next range of keys is sorted
+_NO_KEYS = np.empty(0, np.int64)
 
 
-class _Changes(NamedTuple):
+class _Listing(NamedTuple):
     """What to write of one section."""
 
     counts: Counts
-    since: int | None = None  # the base's epoch, or None for every key
-    removed: tuple[Int64s, ...] = ()
+    removed: Int64s
+    in_key_order: Callable[[], Iterable[tuple[Int64s, Int64s]]]  # keys with their rows
 
 
 def write_shard(obj: Any, job: Job, shard_id: int, num_shards: int) -> Json:
@@ -50,140 +49,192 @@ def write_shard(obj: Any, job: Job, shard_id: int, num_shards: int) -> Json:
             f"{job.staging.folder}: shard {shard.id} cannot see the checkpoint's staging folder; "
             "every shard must save to one shared file system"
         )
+    base = None
+    if job.base is not None:
+        if (base := read_manifest(job.base)).id != job.base_id:
+            raise CheckpointError(f"{job.base} was replaced while a delta was being saved on it")
+        check_same_tables(tables, features, base)
+    backends = {name: _checked(name, table._backend, job, base) for name, table in tables.items()}
+    engines = {name: one for name, one in backends.items() if isinstance(one, Engine)}
+    bases = {engine: engine.marks[base.id, name] if base else None for name, engine in engines.items()}
     with contextlib.ExitStack() as stack:
-        bases = _open_base(job, tables, features, shard, stack)
-        files = _Files(job, shard, stack)
-        with (turn := Turn()):
-            wait_to_read(turn, *[table._store.queue for table in tables.values()])
-            check_optimizers({type(t.optimizer) for t in tables.values()} - {type(None)})
-            plans = {name: _plan(table, name, bases.get(name)) for name, table in tables.items()}
-            total = sum(c.counts.stored for _, plan in plans.values() for c in plan.values())
-            progress = stack.enter_context(Progress("saving", total))
-            for name, table in tables.items():
-                files.write(name, table, *plans[name], progress)
-                set_mark(table._store, job.id, name)
-        files.finish()  # training need not wait for the disk
+        files = _Files(job, shard, base, list(tables), stack)
+        marks = with_snapshots(
+            bases, lambda taken: files.write(dict(zip(engines, taken, strict=True)))
+        )
+        for name, backend in backends.items():
+            if isinstance(backend, Mapped):
+                files.copy(name, backend)
+        files.finish()
+    for name, backend in backends.items():
+        backend.marks[job.id, name] = marks.get(name)  # type: ignore[assignment]
     return report(features, {name: files.saved[name] for name in tables})
 
 
-def _open_base(
-    job: Job,
-    tables: dict[str, Table],
-    features: Features,
-    shard: Shard,
-    stack: contextlib.ExitStack,
-) -> dict[str, History]:
-    if job.base is None:
-        return {}
-    if (base := read_manifest(job.base)).id != job.base_id:
-        raise CheckpointError(f"{job.base} was replaced while a delta was being saved on it")
-    check_same_tables(tables, features, base)
-    return stack.enter_context(open_chain(follow(base), shard))
-
-
-def _plan(table: Table, name: str, base: History | None) -> tuple[Spec, dict[str, _Changes]]:
-    store, since = table._store, None
-    if base is not None:
-        manifest = base.links[-1].manifest
-        if (mark := find_mark(store, manifest.id, name)) is None:
-            raise CheckpointError(
-                f"{manifest.folder} cannot be the base of this delta: the table {name!r} was not "
-                "saved to it or loaded from it in this process. Save a full checkpoint"
-            )
-        since = mark.epoch
-    if isinstance(table, MappedTable):
-        spec, saved = table._history.spec, table._history.links[-1].saved
-        totals = {section: saved.sum(section).total for section in spec.sections}
-        return spec, {s: _Changes(Counts(0 if base else n, 0, n)) for s, n in totals.items()}
-    spec, plan = Spec.of(table._options, table.optimizer, table.step), {}
-    for section, directory in directories(store).items():
-        size = len(directory)
-        plan[section] = _Changes(Counts(size, 0, size))
-        if base is not None and since is not None:
-            removed = _removed_keys(directory, base, base.spec.sections[section])
-            counts = Counts(count_changed(directory, since), sum(map(len, removed)), size)
-            plan[section] = _Changes(counts, since, removed)
-    return spec, plan
-
-
-def _removed_keys(directory: Directory, base: History, section: Section) -> tuple[Int64s, ...]:
-    """A log of removals would grow for ever under eviction, so ask the base what it had."""
-    return tuple(keys[directory.find(keys, 1) == ABSENT] for keys, _ in merged(base, section))
+def _checked(name: str, backend: Any, job: Job, base: Manifest | None) -> Engine | Mapped:
+    if isinstance(backend, Mapped):
+        serving = backend.spec.serving
+    elif isinstance(backend, Engine):
+        serving = backend.serving.name if backend.serving else None
+    else:
+        raise TypeError(f"the table {name!r} is not in this process, so it must be saved by itself")
+    if serving and not job.serving:
+        raise ValueError(
+            f"the table {name!r} is from a serving checkpoint, so it lacks what an ordinary one "
+            f"holds; save it with serving={serving!r}"
+        )
+    if base is not None and (base.id, name) not in backend.marks:
+        raise CheckpointError(
+            f"{base.folder} cannot be the base of this delta: the table {name!r} was not "
+            "saved to it or loaded from it in this process. Save a full checkpoint"
+        )
+    return backend
 
 
 class _Files:
     """One shard's files. Those written stay open until they are known to be on the disk."""
 
-    def __init__(self, job: Job, shard: Shard, stack: contextlib.ExitStack) -> None:
-        self._job, self._shard, self._stack = job, shard, stack
-        self._unfinished: dict[str, tuple[PartWriter, dict[str, int]]] = {}
+    def __init__(
+        self,
+        job: Job,
+        shard: Shard,
+        base: Manifest | None,
+        names: list[str],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._job, self._shard, self._base, self._stack = job, shard, base, stack
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self._histories: dict[str, History] = {}
+        self._unfinished: list[tuple[str, Spec, PartWriter, dict[str, int]]] = []
         self.saved: dict[str, SavedTable] = {}
 
-    def write(
-        self, name: str, table: Table, spec: Spec, plan: dict[str, _Changes], progress: Progress
-    ) -> None:
-        job, number, store = self._job, len(self.saved), table._store
-        if isinstance(table, MappedTable) and job.base is None:
-            self.saved[name] = copy_table(name, table._history, job, number, 1, progress.advance)
-            return
-        file = job.file_name(number, self._shard.id)
-        counts = {section: changes.counts for section, changes in plan.items()}
-        folder = job.staging.folder
-        writer = self._stack.enter_context(PartWriter(folder, file, spec, counts))
-        self._unfinished[name] = writer, store.totals()
-        for section, columns in passes(spec, folder):
-            _write_section(writer, store, section, columns, plan[section.name], progress, job)
-        store.require_intact()
-        self.saved[name] = SavedTable(spec, [])
-        if len(self._unfinished) >= _MOST_OPEN or not folder.is_local:
-            self.finish()
+    def write(self, snapshots: dict[str, Snapshot]) -> dict[str, Any]:
+        """Write tables as their snapshots show them, and return their marks."""
+        if not self._job.serving:
+            check_optimizers({type(s.optimizer) for s in snapshots.values()} - {type(None)})
+        specs = {name: self._spec(snapshot) for name, snapshot in snapshots.items()}
+        listings = {
+            name: {s.name: self._list(name, s, snapshots[name]) for s in spec.sections.values()}
+            for name, spec in specs.items()
+        }
+        total = sum(one.counts.stored for own in listings.values() for one in own.values())
+        with Progress("saving", total) as progress:
+            for name, snapshot in snapshots.items():
+                spec, own = specs[name], listings.pop(name)
+                counts = {section: listing.counts for section, listing in own.items()}
+                writer = self._create(name, spec, counts, snapshot.totals)
+                for section, columns in passes(spec, self._job.staging.folder):
+                    copier = _Copier(name, snapshot, spec, section, columns, writer)
+                    copier.run(own[section.name], progress)
+        return {name: snapshot.mark for name, snapshot in snapshots.items()}
+
+    def copy(self, name: str, table: Mapped) -> None:
+        job = self._job
+        if self._base is None:
+            with Progress("saving", table.size()) as progress:
+                number = self._numbers[name]
+                self.saved[name] = copy_table(name, table.history, job, number, 1, progress.advance)
+        else:  # it cannot have changed
+            spec = table.spec.for_serving(job.serving) if job.serving else table.spec
+            counts = {s: Counts(0, 0, table.saved.sum(s).total) for s in spec.sections}
+            self._create(name, spec, counts, table.totals())
 
     def finish(self) -> None:
         while self._unfinished:
-            name, (writer, totals) = self._unfinished.popitem()
-            self.saved[name].shards.append(writer.finish(totals))
+            name, spec, writer, totals = self._unfinished.pop()
+            self.saved[name] = SavedTable(spec, [writer.finish(totals)])
+
+    def _spec(self, snapshot: Snapshot) -> Spec:
+        if self._job.serving:
+            return Spec.of(snapshot.options, None, snapshot.step).for_serving(self._job.serving)
+        return Spec.of(snapshot.options, snapshot.optimizer, snapshot.step)
+
+    def _create(
+        self, name: str, spec: Spec, counts: dict[str, Counts], totals: dict[str, int]
+    ) -> PartWriter:
+        folder = self._job.staging.folder
+        if len(self._unfinished) >= _MOST_OPEN or not folder.is_local:
+            self.finish()
+        file = self._job.file_name(self._numbers[name], self._shard.id)
+        writer = self._stack.enter_context(PartWriter(folder, file, spec, counts))
+        self._unfinished.append((name, spec, writer, totals))
+        return writer
+
+    def _list(self, name: str, section: Section, snapshot: Snapshot) -> _Listing:
+        frozen = snapshot.sections[section.name]
+        if self._base is None:
+            return _Listing(Counts(frozen.size, 0, frozen.size), _NO_KEYS, frozen.in_key_order)
+        keys, rows, removed = frozen.changes()
+        if removed is None:
+            removed = self._removed_since(self._base, name, section, frozen)
+        return _Listing(
+            Counts(len(keys), len(removed), frozen.size), removed, lambda: [(keys, rows)]
+        )
+
+    def _removed_since(
+        self, base: Manifest, name: str, section: Section, frozen: FrozenSection
+    ) -> Int64s:
+        """The table's log no longer reaches back to the base, so ask the chain what that had."""
+        if not self._histories:
+            self._histories = self._stack.enter_context(open_chain(follow(base), self._shard))
+        batches = merged(self._histories[name], section)
+        return np.concatenate([_NO_KEYS, *(k[frozen.rows_of(k) == ABSENT] for k, _ in batches)])
 
 
-def _write_section(
-    writer: PartWriter,
-    store: Store,
-    section: Section,
-    columns: tuple[Column, ...],
-    changes: _Changes,
-    progress: Progress,
-    job: Job,
-) -> None:
-    directory, stored = directories(store)[section.name], changes.counts.stored
+class _Copier:
+    """One pass over a section of a snapshot, which writes some of its columns."""
 
-    def write_entries(start: int, rows: Int64s) -> None:
-        data: list[tuple[Column, Any]] = []
-        if section.usage:
-            usage = directory.usage_of(rows)
-            data += zip(section.usage, (usage[:, COUNT], usage[:, LAST_STEP]), strict=True)
-        if section.record:
-            buffer = np.empty(Blocks.size(section.record, len(rows)), np.uint8)
-            blocks = Blocks(section.record, len(rows), buffer)
-            blocks.plan_copy(store.records.array, store.layout, rows, store=False)()
-            data += blocks.items
-        for column, block in data:
-            if column in columns:
-                writer.write(column, start, block)
+    def __init__(
+        self,
+        name: str,
+        snapshot: Snapshot,
+        spec: Spec,
+        section: Section,
+        columns: tuple[Column, ...],
+        writer: PartWriter,
+    ) -> None:
+        self._name, self._spec, self._section, self._writer = name, spec, section, writer
+        self._frozen, self._columns = snapshot.sections[section.name], columns
+        self._row_format = ROW_FORMATS[snapshot.schema.format.name]
 
-    position, folder = 0, job.staging.folder
-    if section.removed in columns:
-        for keys in changes.removed:
-            writer.write(section.removed, position, keys)
-            position += len(keys)
-        return
-    size = max(1, folder.piece_bytes // section.entry_size)
-    # A backlog of one range keeps the workers busy while this thread sorts the next.
-    backlog = range_size(stored) // size + 1 if folder.is_local else 0
-    with Workers(stored * section.entry_size, backlog=backlog) as workers:
-        for keys, rows in in_key_order(directory, stored, changes.since):
+    def run(self, listing: _Listing, progress: Progress) -> None:
+        section, folder = self._section, self._writer.folder
+        if section.removed in self._columns:
+            self._writer.write(section.removed, 0, listing.removed)
+            return
+        entry_size = 8 + sum(self._frozen.columns[c.field].size for c in section.columns)
+        size = max(1, folder.piece_bytes // entry_size)
+        is_last_pass = (section.record[:1] or section.usage)[-1] in self._columns
+        backlog = 1 + _BACKLOG_KEYS // size if folder.is_local else 0
+        with Workers(listing.counts.stored * entry_size, backlog=backlog) as workers:
+            for keys in workers.results(self._pieces(listing, size)):
+                if is_last_pass:
+                    self._frozen.is_written_below(min(int(keys[-1]) + 1, MAX_INT64))
+                    progress.advance(len(keys))
+        if is_last_pass:
+            self._frozen.is_written_below(MAX_INT64)
+
+    def _pieces(self, listing: _Listing, size: int) -> Iterator[Callable[[], Int64s]]:
+        position = 0
+        for keys, rows in listing.in_key_order():
             for start in range(0, len(keys), size):
-                if section.keys in columns:
-                    writer.write(section.keys, position + start, keys[start : start + size])
-                workers.submit(write_entries, position + start, rows[start : start + size])
-                progress.advance(len(rows[start : start + size]) * (section.columns[-1] in columns))
-            position += len(keys)
-    assert position == stored
+                some = keys[start : start + size]
+                if self._section.keys in self._columns:
+                    self._writer.write(self._section.keys, position, some)
+                yield partial(self._copy, position, some, rows[start : start + size])
+                position += len(some)
+        assert position == listing.counts.stored
+
+    def _copy(self, position: int, keys: Int64s, rows: Int64s) -> Int64s:
+        spec, held = self._spec, self._frozen.columns
+        columns = [column for column in self._columns if column != self._section.keys]
+        blocks = {c.field: np.empty((len(rows), held[c.field].size), np.uint8) for c in columns}
+        if blocks:
+            self._frozen.read(rows, blocks)
+        for column in columns:
+            data = blocks[column.field]
+            if spec.serving:
+                formats = spec.options.dim, self._row_format, spec.row_format
+                data = recode_for_serving(self._name, keys, data, *formats)
+            self._writer.write(column, position, data)
+        return keys

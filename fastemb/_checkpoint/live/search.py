@@ -1,85 +1,197 @@
-"""Find keys in the sorted runs of a mapped checkpoint.
+"""Find keys in the mapped files of a chain.
 
-A layer is a set of runs, one for each shard. The first layer that has a key decides its fate.
+A *run* is the sorted keys of one file, and a *layer* is a run for each shard. The newest layer that
+has a key decides its fate. Nothing read from a file is trusted: a search stays inside its run, a
+key is compared before its row is given, and every loop has a fixed bound.
 """
-
-import functools
 
 import numpy as np
 
-from fastemb._kernels.index import ABSENT
-from fastemb._kernels.launch import Kernel, share
-from fastemb._kernels.pointers import Pointer, advance, inline, prefetch
+from fastemb._checkpoint.format.hash_index import (
+    BUCKET_ENTRIES,
+    EMPTY,
+    MAX_PROBES,
+    hash_of,
+    home_bucket,
+)
+from fastemb._jit import (
+    Int64Ptr,
+    Struct,
+    UInt32Ptr,
+    advance,
+    inline,
+    kernel,
+    on_stack,
+    prefetch,
+    struct,
+    struct_at,
+)
+from fastemb._keys import shard_of_key
+from fastemb._records.schema import ABSENT
 
-FIRST_RUN, SHARDS, LONGEST = range(LAYER_FIELDS := 3)
-KEYS_AT, LENGTH, VALUES_AT = range(RUN_FIELDS := 3)  # VALUES_AT is ABSENT for removed keys
+_BLOCK = 1024  # keys that go through the layers together
+_AHEAD = 24  # keys between a prefetch and its use
+_IN_STEP = 64  # bisections that advance together, so that their cache misses overlap
+_NOT_HERE = -1
 
-_BLOCK = 64  # searches that advance in step, so that their cache misses overlap
-SCRATCH = 5 * _BLOCK
-_SHIFT = np.uint64(33)
+
+@struct
+class Run(Struct):
+    """Of its `count` keys the first `stored` have rows, and the rest were removed."""
+
+    keys: Int64Ptr
+    count: int
+    stored: int
+    index: UInt32Ptr  # if it has one
+    buckets: int
+    tag_mask: int
+    first_place: int  # of the first row, in bytes
+    row_size: int
+    places: Int64Ptr  # of each row, if they do not lie in order
+
+
+@struct
+class Layers(Struct):
+    """Layer `n`, counting from the newest, is ``runs[edges[n]:edges[n + 1]]``."""
+
+    runs: Int64Ptr  # their addresses
+    edges: Int64Ptr
+    count: int
 
 
 @inline
-def _shard_of(key: int, shards: int) -> np.int64:
-    """`fastemb.shard_of`, for one key."""
-    bits = np.uint64(key)
-    bits = (bits ^ (bits >> _SHIFT)) * np.uint64(0xFF51AFD7ED558CCD)
-    bits = (bits ^ (bits >> _SHIFT)) * np.uint64(0xC4CEB9FE1A85EC53)
-    return np.int64((bits ^ (bits >> _SHIFT)) % np.uint64(shards))
+def _run_for(runs: Int64Ptr, shards: int, key: int) -> int:
+    return runs[shard_of_key(key, shards)] if shards > 1 else runs[0]
 
 
-@functools.partial(Kernel, per_worker=True)
-def search(
-    task: int,
-    worker: int,
-    tasks: int,
-    words: Pointer,
-    layers: Pointer,
-    layer_count: int,
-    runs: Pointer,
-    row_size: int,
-    keys: Pointer,
-    count: int,
-    places: Pointer,
-    scratch: Pointer,
-) -> None:
-    """Set `places` to the bytes from `words` to each key's row, or to ABSENT.
+@inline
+def _place(run: Run, number: int) -> int:
+    if number >= run.stored:
+        return ABSENT
+    return run.places[number] if run.places else run.first_place + number * run.row_size
 
-    A search stays inside its run even if the run is not sorted.
-    """
-    first, last = share(task, tasks, count)
-    asker = advance(scratch, worker * SCRATCH)
-    wanted, run_of = advance(asker, _BLOCK), advance(asker, 2 * _BLOCK)
-    at, left = advance(asker, 3 * _BLOCK), advance(asker, 4 * _BLOCK)
-    for start in range(first, last, _BLOCK):
-        pending = min(_BLOCK, last - start)
-        for j in range(pending):
-            asker[j] = start + j
-            wanted[j] = keys[start + j]
-            places[start + j] = ABSENT
-        for number in range(layer_count):
-            layer = advance(layers, number * LAYER_FIELDS)
-            for j in range(pending):
-                shard = _shard_of(wanted[j], layer[SHARDS]) if layer[SHARDS] > 1 else 0
-                run_of[j] = (layer[FIRST_RUN] + shard) * RUN_FIELDS
-                at[j] = runs[run_of[j] + KEYS_AT]
-                left[j] = runs[run_of[j] + LENGTH]
-            longest = layer[LONGEST]
-            while longest > 1:
-                longest -= longest >> 1
-                for j in range(pending):
-                    half = left[j] >> 1
-                    position = at[j] + half * np.int64(words[at[j] + half] <= wanted[j])
-                    at[j] = position
-                    left[j] -= half
-                    prefetch(words, position + (left[j] >> 1))
-            missed = 0
-            for j in range(pending):
-                run = advance(runs, run_of[j])
-                if not left[j] or words[at[j]] != wanted[j]:
-                    asker[missed] = asker[j]
-                    wanted[missed] = wanted[j]
-                    missed += 1
-                elif run[VALUES_AT] != ABSENT:
-                    places[asker[j]] = run[VALUES_AT] + (at[j] - run[KEYS_AT]) * row_size
-            pending = missed
+
+@kernel
+def _bisect_layer(
+    runs: Int64Ptr, shards: int, keys: Int64Ptr, pending: Int64Ptr, count: int, places: Int64Ptr
+) -> int:
+    """Look for ``keys[pending]``, leave in `pending` those not found, and return how many."""
+    run_of, low, span = (
+        on_stack(np.int64, _IN_STEP),
+        on_stack(np.int64, _IN_STEP),
+        on_stack(np.int64, _IN_STEP),
+    )
+    wanted, left = on_stack(np.int64, _IN_STEP), 0
+    for start in range(0, count, _IN_STEP):
+        size, longest = min(_IN_STEP, count - start), 0
+        for j in range(size):
+            wanted[j] = keys[pending[start + j]]
+            run_of[j] = _run_for(runs, shards, wanted[j])
+            low[j], span[j] = 0, struct_at(run_of[j], Run).count
+            longest = max(longest, span[j])
+        while longest > 1:
+            longest -= longest >> 1
+            for j in range(size):
+                sorted_keys, half = struct_at(run_of[j], Run).keys, span[j] >> 1
+                low[j] += half * np.int64(sorted_keys[low[j] + half] <= wanted[j])
+                span[j] -= half
+                prefetch(sorted_keys, low[j] + (span[j] >> 1))
+        for j in range(size):
+            run = struct_at(run_of[j], Run)
+            if span[j] and run.keys[low[j]] == wanted[j]:
+                places[pending[start + j]] = _place(run, low[j])
+            else:
+                pending[left] = pending[start + j]
+                left += 1
+    return left
+
+
+@inline
+def _bisect(keys: Int64Ptr, first: int, last: int, key: int) -> int:
+    end = last
+    while first < last:
+        middle = (first + last) >> 1
+        if keys[middle] < key:
+            first = middle + 1
+        else:
+            last = middle
+    return first if first < end and keys[first] == key else _NOT_HERE
+
+
+@kernel
+def _number_of(run: Run, key: int) -> int:
+    """The whole search of an indexed run, for the few keys that its first guess does not settle."""
+    hashed = hash_of(key)
+    bucket, tag = home_bucket(hashed, run.buckets), np.int64(hashed) & run.tag_mask
+    for _ in range(min(MAX_PROBES, run.buckets)):
+        for j in range(BUCKET_ENTRIES):
+            entry = run.index[bucket * BUCKET_ENTRIES + j]
+            if entry == EMPTY:
+                return _NOT_HERE
+            number = entry ^ tag
+            if number < run.count and run.keys[number] == key:
+                return number
+        bucket = bucket + 1 if bucket + 1 < run.buckets else 0
+    number = _bisect(run.keys, 0, run.stored, key)
+    return number if number != _NOT_HERE else _bisect(run.keys, run.stored, run.count, key)
+
+
+@kernel
+def _probe_layer(
+    runs: Int64Ptr, shards: int, keys: Int64Ptr, pending: Int64Ptr, count: int, places: Int64Ptr
+) -> int:
+    """The same through indexes, in three stages: fetch a bucket, fetch its best key, compare."""
+    run_of, bucket_at = on_stack(np.int64, _BLOCK), on_stack(np.int64, _BLOCK)
+    tags, guesses, left = on_stack(np.uint32, _BLOCK), on_stack(np.uint32, _BLOCK), 0
+    for step in range(count + 2 * _AHEAD):
+        if step < count:
+            key = keys[pending[step]]
+            run_of[step] = _run_for(runs, shards, key)
+            run, hashed = struct_at(run_of[step], Run), hash_of(key)
+            tags[step] = np.int64(hashed) & run.tag_mask
+            bucket_at[step] = home_bucket(hashed, run.buckets) * BUCKET_ENTRIES
+            prefetch(run.index, bucket_at[step])
+        j = step - _AHEAD
+        if 0 <= j < count:
+            run, guess = struct_at(run_of[j], Run), np.uint32(EMPTY)
+            bucket = advance(run.index, bucket_at[j])
+            for k in range(BUCKET_ENTRIES):
+                guess = min(guess, np.uint32(bucket[k] ^ tags[j]))
+            guesses[j] = guess
+            prefetch(run.keys, min(np.int64(guess), run.count))
+            if run.places:
+                prefetch(run.places, min(np.int64(guess), run.count))
+        j -= _AHEAD
+        if j >= 0:
+            run, i, number = struct_at(run_of[j], Run), pending[j], guesses[j]
+            if number >= run.count and run.index[bucket_at[j] + BUCKET_ENTRIES - 1] == EMPTY:
+                number = _NOT_HERE
+            elif number >= run.count or run.keys[number] != keys[i]:
+                number = _number_of(run, keys[i])
+            if number == _NOT_HERE:
+                pending[left] = i
+                left += 1
+            else:
+                places[i] = _place(run, number)
+    return left
+
+
+@kernel
+def find(layers: Layers, keys: Int64Ptr, count: int, places: Int64Ptr) -> int:
+    """Give each key its row's place, or ABSENT, and return how many are absent."""
+    pending, absent = on_stack(np.int64, _BLOCK), 0
+    for start in range(0, count, _BLOCK):
+        wanted, found = advance(keys, start), advance(places, start)
+        left = size = min(_BLOCK, count - start)
+        for i in range(size):
+            pending[i], found[i] = i, ABSENT
+        for layer in range(layers.count):
+            runs = advance(layers.runs, layers.edges[layer])
+            shards = layers.edges[layer + 1] - layers.edges[layer]
+            if struct_at(runs[0], Run).index:
+                left = _probe_layer(runs, shards, wanted, pending, left, found)
+            else:
+                left = _bisect_layer(runs, shards, wanted, pending, left, found)
+        for i in range(size):
+            absent += found[i] == ABSENT
+    return absent

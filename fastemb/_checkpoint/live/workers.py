@@ -8,23 +8,25 @@ a lock during every fork that can deadlock with a table's.
 import _thread
 import collections
 import contextlib
-import functools
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
 
-import numba
+from fastemb._jit import threads_for
+
+_Result = TypeVar("_Result")
 
 _WORTH_THREADS = 8 << 20
 _MOST_THREADS = 4
 
 
 class _Job:
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call: Callable[[], None] | None = call
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call: Callable[[], Any] | None = call
         self._running = threading.Lock()
-        self.error: BaseException | None = None
+        self._result: Any = None
+        self._error: BaseException | None = None
 
     def run(self) -> None:
         """Do the job, or wait for the thread that is doing it."""
@@ -32,9 +34,16 @@ class _Job:
             call, self._call = self._call, None
             try:
                 if call is not None:
-                    call()
+                    self._result = call()
             except BaseException as error:
-                self.error = error
+                self._error = error
+
+    def result(self) -> Any:
+        self.run()
+        if self._error is not None:
+            raise self._error
+        result, self._result = self._result, None
+        return result
 
     def cancel(self) -> None:
         with self._running:
@@ -47,12 +56,12 @@ def _work(jobs: "queue.SimpleQueue[_Job | None]") -> None:
 
 
 class Workers:
-    """Context that runs jobs on `nbytes` in all, at most `backlog` behind. No job outlives it."""
+    """Context that runs jobs on `nbytes` in all, at most `backlog` ahead. No job outlives it."""
 
     def __init__(self, nbytes: int, *, backlog: int) -> None:
-        threads = min(_MOST_THREADS, numba.config.NUMBA_NUM_THREADS)
-        self._threads = threads if nbytes > _WORTH_THREADS and backlog else 0
-        self._backlog = backlog if self._threads else 0
+        is_worthwhile = backlog and nbytes > _WORTH_THREADS
+        self._threads = min(_MOST_THREADS, threads_for(1 << 40)) if is_worthwhile else 0
+        self._backlog = backlog if is_worthwhile else 0
         self._offered: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._unfinished: collections.deque[_Job] = collections.deque()
 
@@ -62,24 +71,24 @@ class Workers:
                 _thread.start_new_thread(_work, (self._offered,))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is None:
-                self.drain()
-        finally:
-            for _thread_number in range(self._threads):
-                self._offered.put(None)
-            for job in reversed(self._unfinished):
-                job.cancel()
+    def __exit__(self, *exception: object) -> None:
+        for _ in range(self._threads):
+            self._offered.put(None)
+        for job in reversed(self._unfinished):
+            job.cancel()
 
-    def submit(self, call: Callable[..., None], *arguments: Any) -> None:
-        self._unfinished.append(job := _Job(functools.partial(call, *arguments)))
-        if self._threads:
-            self._offered.put(job)
-        self.drain(down_to=self._backlog)
+    def results(self, calls: Iterable[Callable[[], _Result]]) -> Iterator[_Result]:
+        """Yield the result of each call, in order."""
+        for call in calls:
+            self._unfinished.append(job := _Job(call))
+            if self._threads:
+                self._offered.put(job)
+            if len(self._unfinished) > self._backlog:
+                yield self._next_result()
+        while self._unfinished:
+            yield self._next_result()
 
-    def drain(self, *, down_to: int = 0) -> None:
-        while len(self._unfinished) > down_to:
-            self._unfinished[0].run()
-            if (error := self._unfinished.popleft().error) is not None:
-                raise error
+    def _next_result(self) -> Any:
+        result = self._unfinished[0].result()
+        self._unfinished.popleft()
+        return result

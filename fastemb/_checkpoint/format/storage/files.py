@@ -61,9 +61,9 @@ class FileInput:
         with naming(self._path):
             return os.preadv(self._file.fileno(), [out.data], position)
 
-    def map(self) -> Bytes:
+    def map(self, *, huge_pages: bool) -> Bytes:
         with naming(self._path):
-            return map_file(self._file.fileno(), self.size)
+            return map_file(self._file.fileno(), self.size, huge_pages=huge_pages)
 
     def close(self) -> None:
         self._file.close()

@@ -20,7 +20,12 @@ def _libc() -> Any:
     libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes = region
+    libc.madvise.argtypes = [*region, ctypes.c_int]
     return libc
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 class _Mapping:
@@ -32,8 +37,11 @@ class _Mapping:
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
 
-def map_file(descriptor: int, size: int) -> Bytes:
+def map_file(descriptor: int, size: int, *, huge_pages: bool) -> Bytes:
+    """Huge pages make lookups faster, but a fault reads 2 MiB, so they are for files that fit."""
     address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == _FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE") and size < _memory_bytes() // 4:
+        _libc().madvise(address, size, mmap.MADV_HUGEPAGE)
     return np.asarray(_Mapping(address, size))

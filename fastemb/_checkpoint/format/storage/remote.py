@@ -201,7 +201,7 @@ class _Download:
             out[: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
 
-    def map(self) -> Bytes:
+    def map(self, *, huge_pages: bool) -> Bytes:
         raise CheckpointError(f"{self._url}: only a local file can be mapped")
 
     def close(self) -> None:
