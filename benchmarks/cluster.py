@@ -197,7 +197,7 @@ def main() -> int:
     parser.add_argument("--store", type=int, default=800, help="MiB for Ray's object store")
     arguments = parser.parse_args()
 
-    from tests.cluster import loopback
+    from tests import loopback
 
     if not loopback.is_isolated():
         command = [sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.cluster import loopback
+from tests import loopback
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -173,7 +173,7 @@ def run_page(text, folder):
     run(command, cwd=work, env=os.environ | paths)
 
 
-# tests/cluster runs the page that starts Ray, cut off from the network.
+# tests/ray runs the page that starts Ray, cut off from the network.
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name != "ray.md"], ids=lambda p: p.name)
 def test_every_block_of_the_page_runs(page, tmp_path):
     text = page.read_text()

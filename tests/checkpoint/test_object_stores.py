@@ -20,6 +20,7 @@ import fastemb
 from fastemb import CheckpointError
 from fastemb._checkpoint.format.storage import remote
 from fastemb.cli import main
+from tests import loopback
 from tests.checkpoint.states import (
     DIM,
     new_collection,
@@ -28,7 +29,6 @@ from tests.checkpoint.states import (
     state,
     train,
 )
-from tests.cluster import loopback
 
 fsspec = pytest.importorskip("fsspec")
 

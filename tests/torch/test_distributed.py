@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cluster import loopback
+from tests import loopback
 from tests.torch.helpers import assert_close, torch
 from tests.torch.ranks import RANKS, SCENARIOS, train
 

@@ -7,8 +7,7 @@ import pytest
 
 from fastemb import Table
 from fastemb.ray import distribute
-
-from . import loopback
+from tests import loopback
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Run a command so that any Ray it starts can reach this machine's loopback and nothing else.
 
-    python -m tests.cluster.loopback COMMAND...
+    python -m tests.loopback COMMAND...
 
 Left alone, Ray probes a public DNS server, asks cloud metadata services and reports usage. The
 settings that stop this are Ray's internals, so a network namespace backs them up where the system
@@ -18,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 MODE = "FASTEMB_LOOPBACK"  # "namespace" or "settings" in an isolated process
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1

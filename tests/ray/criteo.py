@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from fastemb import Collection, Table, hash_keys, init, optim
-
-from .loopback import ROOT
+from tests.loopback import ROOT
 
 FILE = ROOT.parent / "shared" / "data" / "criteo_10k.tsv.gz"
 BATCH, TRAINING_ROWS = 256, 8000

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from fastemb.ray import distribute
+from tests import loopback
 
-from . import loopback
 from .twins import Twins, compile_kernels, zoo
 
 

@@ -8,9 +8,8 @@ import pytest
 
 import fastemb
 from benchmarks import cluster as benchmark
+from tests.loopback import ROOT
 from tests.test_docs import run_page
-
-from .loopback import ROOT
 
 
 @pytest.fixture
