@@ -59,7 +59,7 @@ def after_rule(settings: Settings, row: Pointer, dim: int) -> None:
 
 
 @functools.cache
-def _flaw_finder(fixed_dim: int, fixed_slot_floats: int) -> Callable[..., bool]:
+def flaw_finder(fixed_dim: int, fixed_slot_floats: int) -> Callable[..., bool]:
     def is_flawed(row: Pointer, any_dim: int, slots: Pointer, any_slot_floats: int) -> bool:
         """Say whether a record has NaN or infinity: less itself, only a finite value is zero."""
         dim, count = (fixed_dim, fixed_slot_floats) if fixed_dim else (any_dim, any_slot_floats)
@@ -86,7 +86,7 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int) -> Kern
     load_row, store_updated, in_place = format.load, format.store_updated, format is FLOAT32
     wide_slots = rule.shape.slot_widths.count(None)
     other_slot_floats = sum(width or 0 for width in rule.shape.slot_widths)
-    is_flawed = _flaw_finder(fixed_dim, fixed_dim and wide_slots * fixed_dim + other_slot_floats)
+    is_flawed = flaw_finder(fixed_dim, fixed_dim and wide_slots * fixed_dim + other_slot_floats)
 
     def update(step: Step, groups: Groups, part: int, worker: int) -> None:
         table, settings, coefficients = step.table, step.settings, step.coefficients

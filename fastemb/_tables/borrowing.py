@@ -13,7 +13,7 @@ from fastemb._engine.loans import Loan, give_back, lend
 from fastemb._engine.locking import Hold
 from fastemb._errors import FastembError
 from fastemb._records.batch import Batch
-from fastemb._tables.block import Block
+from fastemb._tables.block import Block, LentRows
 
 _Lent = TypeVar("_Lent")
 
@@ -54,6 +54,8 @@ class Borrowing(Generic[_Lent]):
         self._learning_rate, self._present = learning_rate, present
         self._statement: Callable[[], object] = lambda: None
         self._hold: Hold | None = None
+        self._loans: list[Loan] = []
+        self._lent: list[LentRows] = []
 
     def __enter__(self) -> _Lent:
         if self._hold is not None:
@@ -63,14 +65,14 @@ class Borrowing(Generic[_Lent]):
         try:
             self._loans = [Loan(engine, _joined(own)) for engine, own in self._by_engine.items()]
             lend(self._loans, self._learning_rate, hold)
-            self._blocks = {}
-            for loan, own in zip(self._loans, self._by_engine.values(), strict=True):
+            self._lent, blocks = [LentRows(loan) for loan in self._loans], {}
+            for loan, lent in zip(self._loans, self._lent, strict=True):
                 index = loan.index.reshape(-1)
-                for feature, batch in own.items():
+                for feature, batch in self._by_engine[loan.engine].items():
                     shape = batch.shape if batch.offsets is None else batch.keys.shape
-                    self._blocks[feature] = Block(loan, index[: batch.keys.size].reshape(shape))
+                    blocks[feature] = Block(lent, index[: batch.keys.size].reshape(shape))
                     index = index[batch.keys.size :]
-            return self._present(dict(self._blocks))
+            return self._present(blocks)
         except BaseException:
             hold.is_over = True
             raise
@@ -80,18 +82,18 @@ class Borrowing(Generic[_Lent]):
     def _leave(self, kind: Any, *_: Any) -> None:
         hold = self._hold
         try:
-            for block in self._blocks.values():
-                block._is_open = False
+            for lent in self._lent:
+                lent.is_open = False
             if kind is None and hold:
-                for block in self._blocks.values():
-                    block._require_no_fault()
+                for lent in self._lent:
+                    lent.require_no_fault()
                 give_back(self._loans)
             elif kind is None:
                 raise FastembError("this borrow has ended, or belongs to the process that forked")
         finally:
             if hold is not None:
                 hold.is_over = True
-            self._loans, self._blocks = [], {}
+            self._loans, self._lent = [], []
 
 
 def _joined(batches: dict[str, Batch]) -> Any:
