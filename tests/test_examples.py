@@ -71,3 +71,20 @@ def test_server_follows_the_trainer_exactly():
     losses = figures("served log loss", output)
     assert figures("gap to the trainer", output) == [0, 0, 0, 0]
     assert losses[-1] < min(losses[0], 0.47)
+
+
+def test_skip_gram_learns_which_words_go_together():
+    text = importlib.util.find_spec("pydoc_data.topics").origin  # Python's manual: real English
+    output = run_example("skip_gram", text)
+    assert figures("words", output)[0] > 2000
+    assert figures("AUC", output)[0] > 0.6
+
+
+def test_bpr_ranks_as_well_as_implicit():
+    assert figures("AUC", run_example("bpr", MOVIELENS)) == pytest.approx([0.69], abs=0.01)
+
+
+def test_online_logistic_regression_matches_minibatches():
+    output = run_example("online_logistic_regression", CRITEO)
+    assert figures("AUC", output) == pytest.approx([0.74905], abs=1e-4)
+    assert figures("log loss", output)[0] < 0.46562  # what batches of 256 give
