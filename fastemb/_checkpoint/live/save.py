@@ -56,7 +56,9 @@ def write_shard(obj: Any, job: Job, shard_id: int, num_shards: int) -> Json:
         check_same_tables(tables, features, base)
     backends = {name: _checked(name, table._backend, job, base) for name, table in tables.items()}
     engines = {name: one for name, one in backends.items() if isinstance(one, Engine)}
-    bases = {engine: engine.marks[base.id, name] if base else None for name, engine in engines.items()}
+    bases = {
+        engine: engine.marks[base.id, name] if base else None for name, engine in engines.items()
+    }
     with contextlib.ExitStack() as stack:
         files = _Files(job, shard, base, list(tables), stack)
         marks = with_snapshots(
