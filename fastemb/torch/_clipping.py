@@ -60,7 +60,8 @@ def clip_grad_norm_(
             gradient.settle()
         if own := [gradient for gradient in trained.gradients() if not gradient.is_empty()]:
             sums = merge_sums([gradient.sums() for gradient in own], own[0].dim)
-            summed.append(torch.from_numpy(sums.grads))
+            # The order of the keys depends on the thread count, and the norm must not.
+            summed.append(torch.from_numpy(sums.grads[sums.keys.argsort()]))
             gradients += own
     with torch.no_grad():
         norms = [float(torch.linalg.vector_norm(g, norm_type)) for g in summed if g.numel()]

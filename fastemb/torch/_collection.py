@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastemb import Bags
 from fastemb._checks import Float32s
-from fastemb.torch import _engine
+from fastemb._tables import together
 from fastemb.torch._base import Missing, TableModule
 from fastemb.torch._compiler import outside_graphs, refuse_tracers
 from fastemb.torch._embeddings import check_kind
@@ -113,7 +113,7 @@ class EmbeddingCollection(TableModule):
             return [rows[read.feature] for read in reads]
         asked = [(self._gradient_of(read.feature).table, read.ids) for read in reads]
         if all(gradient.is_local for gradient in self._gradients.values()):
-            return _engine.look_up([(table, ids, self.missing, None) for table, ids in asked])
+            return together.look_up([(table, ids, None) for table, ids in asked], self.missing)
         return [table.lookup(ids, missing=self.missing) for table, ids in asked]
 
     def extra_repr(self) -> str:

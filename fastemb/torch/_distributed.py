@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from fastemb import FastembError
+from fastemb._grouping.distinct import Sums
 from fastemb.torch import _state
 from fastemb.torch._base import Trained, trained_tables
-from fastemb.torch._engine import Sums
-from fastemb.torch._gradient import merge_sums, no_sums, scale_sums, sum_parts
+from fastemb.torch._gradient import merge_sums, scale_sums, sum_parts
 from fastemb.torch._lookup import after_backward
 from fastemb.torch._stand_in import ShownGradient, StandIn
 
@@ -71,10 +71,8 @@ def _copy_rank_0(tables: list[Trained], group: Any) -> None:
 
 
 def _settings_of(table: Any) -> dict[str, str]:
-    names = "dim", "dtype", "seed", "initializer", "admission", "eviction"
-    return {name: repr(getattr(table._options, name)) for name in names} | {
-        "optimizer": repr(table.optimizer)
-    }
+    names = "dim", "dtype", "seed", "initializer", "admission", "eviction", "optimizer"
+    return {name: repr(getattr(table, name)) for name in names}
 
 
 class _Exchange:
@@ -181,8 +179,6 @@ def _layout(gradients: list[ShownGradient], counts: Any) -> tuple[int, list[tupl
 
 
 def _read(message: Any, start: int, count: int, dim: int) -> Sums:
-    if not count:
-        return no_sums(dim)
     keys, occurrences = message[start : start + 2 * count].reshape(2, count)
     grads = message[start + 2 * count :].view(np.float32)[: count * dim]
     return Sums(keys, grads.reshape(count, dim), occurrences)

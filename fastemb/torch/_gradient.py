@@ -6,12 +6,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from fastemb import Bags, FastembError
+from fastemb import Bags, FastembError, Table
 from fastemb._checks import Float32s, Int64s
-from fastemb.torch import _engine
-from fastemb.torch._engine import Sums
+from fastemb._engine.backend import InProcess
+from fastemb._grouping.distinct import Grouper, Sums
+from fastemb._memory.buffers import Buffers
+from fastemb._records.batch import Batch, Gradients
+from fastemb._tables.inputs import as_gradients
 
-OwnIds: TypeAlias = Int64s | Bags  # whose keys no caller can reach
+OwnIds: TypeAlias = Int64s | Bags | Batch  # whose keys no caller can reach
+
+buffers = Buffers()
+_grouper = Grouper()
 
 
 class OutputGradient:
@@ -65,10 +71,13 @@ class Part(NamedTuple):
         array = array.reshape(-1, dim) if self.columns is None else array[:, self.columns]
         return array if self.factor == 1 else _times(array, self.factor)
 
+    def for_engine(self, dim: int) -> Gradients:
+        return as_gradients("ids", self.ids, "grads", self.grads(dim), dim)
+
 
 def _times(grads: Float32s, factor: float) -> Float32s:
     with np.errstate(all="ignore"):  # the step names a key whose gradient is not finite
-        return np.multiply(grads, np.float32(factor), out=_engine.empty(grads.shape, np.float32))
+        return np.multiply(grads, np.float32(factor), out=buffers.empty(grads.shape, np.float32))
 
 
 def in_order(parts: Iterable[Part]) -> list[Part]:
@@ -77,24 +86,19 @@ def in_order(parts: Iterable[Part]) -> list[Part]:
 
 
 def sum_parts(parts: Iterable[Part], dim: int) -> Sums:
-    pairs = [(part.ids, part.grads(dim)) for part in in_order(parts)]
-    return _engine.sum_by_key(pairs, dim) if pairs else no_sums(dim)
+    return _grouper.sum_by_key([part.for_engine(dim) for part in in_order(parts)], dim)
 
 
-def no_sums(dim: int) -> Sums:
-    return Sums(np.empty(0, np.int64), np.empty((0, dim), np.float32), np.empty(0, np.int64))
+def sums_for_engine(sums: Sums, dim: int) -> Gradients:
+    """The engine takes these as already checked for NaN."""
+    return Gradients("grads", Batch(sums.keys, sums.keys.shape), sums.grads, dim, sums.occurrences)
 
 
 def merge_sums(terms: Sequence[Sums], dim: int) -> Sums:
     """Add gradients in the order of `terms`, and their occurrences."""
     if len(terms) == 1:
         return terms[0]
-    merged = _engine.sum_by_key([(term.keys, term.grads) for term in terms], dim)
-    by_key = np.argsort(merged.keys)
-    ordered, occurrences = merged.keys[by_key], np.zeros(len(by_key), np.int64)
-    for term in terms:
-        occurrences[by_key[ordered.searchsorted(term.keys)]] += term.occurrences
-    return merged._replace(occurrences=occurrences)
+    return _grouper.sum_by_key([sums_for_engine(term, dim) for term in terms], dim)
 
 
 def scale_sums(sums: Sums, factor: float) -> Sums:
@@ -109,7 +113,8 @@ class Gradient:
     """
 
     def __init__(self, table: Any) -> None:
-        self.table, self.dim, self.is_local = table, table.dim, _engine.is_local(table)
+        self.table, self.dim = table, table.dim
+        self.is_local = isinstance(table, Table) and isinstance(table._backend, InProcess)
         self.parts: list[Part] = []
         self.exchanged: Sums | None = None
         self.summed: Sums | None = None  # all of the above, once something has needed that

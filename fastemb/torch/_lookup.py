@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastemb import Bags, FastembError
+from fastemb import FastembError
 from fastemb._checks import Float32s, Int64s, as_keys
-from fastemb.torch import _engine
 from fastemb.torch._compiler import outside_graphs, refuse_tracers
-from fastemb.torch._gradient import OutputGradient, OwnIds, Part
+from fastemb.torch._gradient import OutputGradient, Part, buffers
 
 if TYPE_CHECKING:
     from fastemb.torch._base import TableModule
@@ -35,7 +34,7 @@ class Read(NamedTuple):
 
     module: "TableModule"
     feature: str
-    ids: OwnIds
+    ids: Any
     output: int = 0
     columns: slice | None = None
 
@@ -75,7 +74,7 @@ class Reader(torch.nn.Module):
 def own_keys(name: str, ids: Any) -> Int64s:
     """Return a copy, since the caller may refill its tensor before the step."""
     keys = as_keys(name, ids)
-    own = _engine.empty(keys.shape, np.int64)
+    own = buffers.empty(keys.shape, np.int64)
     own[...] = keys
     return own
 
@@ -166,7 +165,7 @@ def _deliver(call: int, reads: list[Read], outputs: Sequence[OutputGradient | No
     watches, backward_pass = set(), torch._C._current_graph_task_id()
     for module, feature, ids, place, columns in reads:
         if (output := outputs[place]) is not None:
-            flat = ids if isinstance(ids, Bags) else ids.reshape(-1)
+            flat = ids.reshape(-1) if isinstance(ids, np.ndarray) else ids
             part = Part((module._places[feature], call), flat, output, columns)
             module._collect(feature, part, backward_pass)
             watches.add(module._watch)

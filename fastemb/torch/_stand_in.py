@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from fastemb import FastembError
+from fastemb._grouping.distinct import Sums
 from fastemb.torch._compiler import outside_graphs
-from fastemb.torch._engine import Sums
 from fastemb.torch._gradient import Gradient, Part
 
 # The gradient is shown as (norm, _RATIO * norm). The second element is too small to add to the
@@ -103,7 +103,9 @@ class ShownGradient(Gradient):
     def norm(self) -> float:
         grads = self.sums().grads
         with np.errstate(all="ignore"):
-            return math.sqrt(np.einsum("ij,ij->i", grads, grads).sum(dtype=np.float64))
+            squares = np.einsum("ij,ij->i", grads, grads)
+        squares.sort()  # the order of the keys depends on the thread count
+        return math.sqrt(squares.sum(dtype=np.float64))
 
     def shown(self) -> torch.Tensor | None:
         """Return the stand-in's ``.grad``."""

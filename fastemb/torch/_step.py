@@ -8,11 +8,13 @@ import torch
 
 from fastemb import Bags, optim
 from fastemb._checks import Float32s
-from fastemb.torch import _engine
+from fastemb._grouping.distinct import Sums
+from fastemb._grouping.joining import is_finite
+from fastemb._records.batch import Gradients
+from fastemb._tables import together
 from fastemb.torch._base import Trained
 from fastemb.torch._collection import EmbeddingCollection
-from fastemb.torch._engine import Sums
-from fastemb.torch._gradient import Gradient, OwnIds, Part, in_order, merge_sums
+from fastemb.torch._gradient import Gradient, Part, in_order, merge_sums, sums_for_engine
 from fastemb.torch._pooling import shares
 
 
@@ -58,7 +60,7 @@ class _Call:
         raise NotImplementedError
 
     def is_finite(self) -> bool:
-        return all(np.isfinite(p.output.array()).all() for s in self.steps for p in s.parts())
+        return all(is_finite(p.output.array()) for s in self.steps for p in s.parts())
 
     def check_learning_rates(self) -> None:
         for trained, _, rate in self.steps:
@@ -86,18 +88,29 @@ def _describe(trained: Trained) -> str:
 
 class _LocalCall(_Call):
     def run(self) -> None:
-        _engine.step([(s.trained.table, s.learning_rate, self._gradients(s)) for s in self.steps])
+        steps = [(s.trained.table, self._gradients(s), s.learning_rate) for s in self.steps]
+        together.take_step(steps)
 
     @staticmethod
-    def _gradients(step: TableStep) -> Any:
+    def _gradients(step: TableStep) -> list[Gradients]:
         first = step.gradients[0]
-        is_summed = first.summed is not None and len(step.gradients) == 1
-        if any(gradient.exchanged is not None for gradient in step.gradients) or (
-            is_summed and first.table.optimizer.use_gradient_accumulation
-        ):
-            return step.sums()
-        parts = [("grads", part.ids, part.grads(first.dim)) for part in step.parts()]
-        return parts or [("grads", *_join([], first.dim))]
+        if _steps_with_sums(step.gradients):
+            summed = sums_for_engine(step.sums(), first.dim)
+            if first.table._backend.options.check_finite and not is_finite(summed.values):
+                summed.occurrences = None  # which makes the engine look, and refuse
+            return [summed]
+        parts = [part.for_engine(first.dim) for part in step.parts()]
+        return parts or [sums_for_engine(step.sums(), first.dim)]
+
+
+def _steps_with_sums(gradients: list[Gradient]) -> bool:
+    """Sums are all that is left after an exchange, and those that a norm needed save work."""
+    if len(gradients) > 1:
+        return any(gradient.exchanged is not None for gradient in gradients)
+    (only,) = gradients
+    return only.exchanged is not None or (
+        only.summed is not None and only.table.optimizer.use_gradient_accumulation
+    )
 
 
 class _HandleCall(_Call):
@@ -135,7 +148,7 @@ def _first_feature(trained: Trained) -> tuple[Any, str]:
     return trained.table, ""
 
 
-def _join(parts: list[Part], dim: int) -> tuple[OwnIds, Float32s]:
+def _join(parts: list[Part], dim: int) -> tuple[Any, Float32s]:
     """Return the arguments of one `apply_gradients` call."""
     if not parts:
         return np.empty(0, np.int64), np.empty((0, dim), np.float32)
@@ -145,7 +158,7 @@ def _join(parts: list[Part], dim: int) -> tuple[OwnIds, Float32s]:
     return _join_ids([part.ids for part in parts]), grads
 
 
-def _join_ids(parts: list[OwnIds]) -> OwnIds:
+def _join_ids(parts: list[Any]) -> Any:
     keys = np.concatenate([part.keys if isinstance(part, Bags) else part for part in parts])
     combiners = {part.combiner for part in parts if isinstance(part, Bags)}
     if not combiners:
@@ -159,7 +172,7 @@ def _join_ids(parts: list[OwnIds]) -> OwnIds:
     return Bags.from_lengths(keys, lengths, weights=weights, combiner=combiner)
 
 
-def _as_bags(ids: OwnIds, combiner: str) -> Bags:
+def _as_bags(ids: Any, combiner: str) -> Bags:
     """Return bags that mean the same as `ids` when pooled by `combiner`."""
     if not isinstance(ids, Bags):
         return Bags(ids, np.arange(len(ids) + 1))

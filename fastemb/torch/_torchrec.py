@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastemb import Table, hash_keys, init, optim
-from fastemb._checks import Float32s, as_floats, as_keys, check_bool, require_finite
-from fastemb.torch import _engine
+from fastemb import Bags, Table, hash_keys, init, optim
+from fastemb._checks import Float32s, check_bool
+from fastemb._records.batch import Batch
+from fastemb._tables import together
 from fastemb.torch._base import Missing
 from fastemb.torch._compiler import refuse_tracers
 from fastemb.torch._embeddings import ONLY, EmbeddingBag, fill
+from fastemb.torch._gradient import buffers
 from fastemb.torch._lookup import Inputs, Read, Reader, look_up, look_up_in_graph, own_keys
 from fastemb.torch._pooling import needs_gradient
 
@@ -136,7 +138,7 @@ class EmbeddingBagCollection(Reader):
         weights = features.weights_or_none() if self._is_weighted else None
         if self._is_weighted and weights is None:
             raise ValueError("features has no weights, but is_weighted is True")
-        if features.variable_stride_per_key() or needs_gradient(weights):
+        if features.variable_stride_per_key() or needs_gradient(weights) or not self._are_alike():
             pooled = self._pool_one_by_one(features)
         else:
             pooled = self._pool(features, weights, [given[name] for name in self._features])
@@ -147,17 +149,20 @@ class EmbeddingBagCollection(Reader):
         modules = self.embedding_bags._modules
         return [modules[name] for name in self._table_names]
 
+    def _are_alike(self) -> bool:
+        """Say whether one call can serve all of `embedding_bags`, which the user may change."""
+        bags: list[Any] = list(self.embedding_bags.values())
+        missing = bags[0].missing
+        return all(bag.missing == missing and bag._gradients[ONLY].is_local for bag in bags)
+
     def _pool(self, features: Any, weights: Tensor | None, places: list[int]) -> Tensor:
         """The form is each output's place among the features, and then their number."""
-        offsets = features.offsets_or_none()
-        lengths = features.lengths() if offsets is None else None
-        form = [*places, len(features.keys())]
-        inputs = [features.values(), lengths, offsets, weights]
+        form, lengths = [*places, len(features.keys())], features.lengths()
+        inputs = [features.values(), lengths, weights]
         if not torch.compiler.is_compiling():
             return look_up(self, form, inputs)[0]
-        bags = offsets.shape[0] - 1 if lengths is None else lengths.numel()
         anchors = [bag._anchor(ONLY) for bag in self._bags()]
-        shape = bags // form[-1], sum(self._widths)
+        shape = lengths.numel() // form[-1], sum(self._widths)
         return look_up_in_graph(self, form, inputs, anchors, [shape])[0]
 
     def _pool_one_by_one(self, features: Any) -> Tensor:
@@ -174,50 +179,41 @@ class EmbeddingBagCollection(Reader):
 
     def _plan(self, form: Sequence[int], inputs: Inputs) -> list[Read]:
         *places, count = form
-        keys = own_keys("features.values()", inputs[0])
-        offsets = _checked_offsets(inputs[1], inputs[2], keys.shape, count)
-        weights = None
-        if inputs[3] is not None:
-            weights = as_floats("features.weights()", inputs[3]).copy()
-            if weights.shape != keys.shape:
-                raise ValueError(f"features has {len(keys)} values but {weights.size} weights")
-            require_finite("features.weights()", weights)
-        size, bags = (len(offsets) - 1) // count, self._bags()
-        spans = [(n * size, (n + 1) * size, bag.mode) for n, bag in zip(places, bags, strict=True)]
-        ids = _engine.split_jagged(keys, offsets, weights, spans)
+        bags = self._bags()
+        ids = _split(inputs, count, places, [bag.mode for bag in bags])
         return [
             Read(bag, ONLY, own, 0, columns)
             for bag, own, columns in zip(bags, ids, self._columns, strict=True)
         ]
 
     def _fetch(self, reads: list[Read]) -> list[Float32s]:
-        out = _engine.empty((len(reads[0].ids), self._columns[-1].stop), np.float32)
-        _engine.look_up(
-            [(r.module._tables[ONLY], r.ids, r.module.missing, out[:, r.columns]) for r in reads]
-        )
+        out = buffers.empty((reads[0].ids.shape[0], self._columns[-1].stop), np.float32)
+        asked = [(read.module._tables[ONLY], read.ids, out[:, read.columns]) for read in reads]
+        together.look_up(asked, reads[0].module.missing)
         return [out]
 
 
-def _checked_offsets(lengths: Any, offsets: Any, shape: tuple[int, ...], features: int) -> Any:
-    if len(shape) != 1:
-        raise ValueError(f"features.values() must be 1-D, got shape {shape}")
-    if offsets is None:
-        sizes = as_keys("features.lengths()", lengths).reshape(-1)
-        bounds = _engine.empty((len(sizes) + 1,), np.int64)
-        bounds[0] = 0
-        np.cumsum(sizes, out=bounds[1:])
-    else:
-        bounds = own_keys("features.offsets()", offsets).reshape(-1)
-    if not len(bounds) or (len(bounds) - 1) % features:
-        raise ValueError(
-            f"features has {len(bounds) - 1} bags, which its {features} keys cannot share"
-        )
-    if bounds[0] != 0 or bounds[-1] != shape[0] or (bounds[1:] < bounds[:-1]).any():
-        raise ValueError(
-            f"the lengths of features must not be negative, and must add up to its {shape[0]} "
-            f"values; their offsets run from {bounds[0]} to {bounds[-1]}"
-        )
-    return bounds
+def _split(inputs: Inputs, features: int, places: list[int], combiners: list[Any]) -> list[Batch]:
+    """Check a jagged batch of so many `features` once, and cut out those at `places`."""
+    values, given_lengths, weights = inputs
+    keys = own_keys("features.values()", values)
+    lengths = np.asarray(given_lengths).reshape(-1)
+    size, rest = divmod(len(lengths), features)
+    if rest:
+        raise ValueError(f"features has {len(lengths)} bags, which {features} keys cannot share")
+    if weights is None and keys.shape == lengths.shape and (lengths == 1).all():  # no pooling
+        return [Batch(keys[place * size : (place + 1) * size], (size,)) for place in places]
+    try:
+        whole = {
+            combiner: Bags.from_lengths(keys, lengths, weights=weights, combiner=combiner)._batch
+            for combiner in set(combiners)
+        }
+    except ValueError as error:
+        raise ValueError(f"features is not a valid KeyedJaggedTensor: {error}") from None
+    return [
+        whole[combiner].some_bags(place * size, (place + 1) * size)
+        for place, combiner in zip(places, combiners, strict=True)
+    ]
 
 
 def _check_configs(tables: Any) -> list[Any]:

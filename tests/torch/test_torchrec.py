@@ -90,6 +90,14 @@ def test_features_with_batch_sizes_of_their_own():
     assert_train_alike(*twins(), [features])
 
 
+def test_each_table_may_have_its_own_missing():
+    module = ft.EmbeddingBagCollection(configs(), optimizer=SGD, missing="zeros")
+    features = Jagged(FEATURES, torch.arange(4), lengths=ids(1, 1, 1, 1))
+    assert not module(features).values().any()
+    module.embedding_bags["users"].missing = "init"
+    assert [name for name, rows in module(features).to_dict().items() if rows.any()] == ["users"]
+
+
 def test_it_compiles_to_one_graph():
     ours, theirs = twins()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
@@ -145,13 +153,13 @@ def convert_a_fused_module():
 @pytest.mark.parametrize(
     ("attempt", "error", "message"),
     [
-        (lambda: call_with([1, 1, 1, 2]), ValueError, "add up to its 4 values"),
-        (lambda: call_with([5, -3, 1, 1]), ValueError, "not be negative"),
-        (lambda: call_with([2**62] * 4, values=0), ValueError, "add up"),
+        (lambda: call_with([1, 1, 1, 2]), ValueError, "add up to the number of keys, 4"),
+        (lambda: call_with([5, -3, 1, 1]), ValueError, "must be from 0"),
+        (lambda: call_with([2**62] * 4, values=0), ValueError, "must be from 0"),
         (lambda: call_with([1, 1, 1, 1, 0]), ValueError, "5 bags"),
         (lambda: call_with([2, 2], names=FEATURES[:2]), KeyError, "lacks 'shown'"),
         (lambda: call_with([1] * 4, weights=None), ValueError, "no weights"),
-        (lambda: call_with([1] * 4, weights=torch.ones(3)), ValueError, "3 weights"),
+        (lambda: call_with([1] * 4, weights=torch.ones(3)), ValueError, "weights must have shape"),
         (lambda: call_with([1] * 4, weights=torch.ones(4) / 0), ValueError, "finite"),
         (lambda: twins()[0]({"seen": ids(1)}), TypeError, "KeyedJaggedTensor"),
         (lambda: make_with(name="items"), ValueError, "not 'items'"),
