@@ -9,6 +9,7 @@ except ImportError:
 from fastemb._engine.rows import Rows
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._keys import combine_keys, hash_keys, shard_of
+from fastemb._search.neighbors import Neighbors
 from fastemb._tables.bags import Bags
 from fastemb._tables.block import Block
 from fastemb._tables.collection import Collection, warmup
@@ -24,6 +25,7 @@ __all__ = [
     "Collection",
     "FastembError",
     "GradientBuffer",
+    "Neighbors",
     "Rows",
     "Table",
     "apply_delta",
@@ -39,5 +41,5 @@ __all__ = [
     "warmup",
 ]
 
-for _class in (Bags, Block, Collection, GradientBuffer, Rows, Table, warmup):
+for _class in (Bags, Block, Collection, GradientBuffer, Neighbors, Rows, Table, warmup):
     _class.__module__ = __name__  # pickles then name the public module

@@ -1,7 +1,8 @@
 """What `Table` and `Collection` need of the place where rows live. Arguments arrive checked."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,8 @@ from fastemb._memory.buffers import Buffers
 from fastemb._records.batch import Batch, Gradients
 from fastemb._records.reading import Reader, read
 from fastemb._records.schema import ABSENT
+from fastemb._search.neighbors import Neighbors
+from fastemb._search.search import Pieces, Search, find_neighbors, pieces_among
 from fastemb.optim import Optimizer
 
 Read = tuple[Any, Batch, Float32s | None, int]
@@ -54,6 +57,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         """`keys`, if given, are sorted and distinct."""
+
+    @abc.abstractmethod
+    def top_k(self, search: Search) -> Neighbors: ...
 
     @abc.abstractmethod
     def stats(self) -> dict[str, int]: ...
@@ -109,6 +115,21 @@ class InProcess(Backend):
 
     def contains(self, keys: Int64s) -> NDArray[np.bool_]:
         return locked([self], False, self.reader.finder.rows_of, keys) != ABSENT
+
+    def top_k(self, search: Search) -> Neighbors:
+        pieces = self.pieces
+        if search.among is not None:
+            pieces = partial(pieces_among, self.reader.finder, np.sort(search.among))
+        return locked([self], False, self._top_k, search, pieces)
+
+    def _top_k(self, search: Search, pieces: Callable[[], Pieces]) -> Neighbors:
+        found = find_neighbors(search, self.reader.field.records, self.reader._formats[0], pieces)
+        self.require_intact()
+        return found
+
+    def pieces(self) -> Pieces:
+        """List all keys with their row numbers, for a caller who has locked the table."""
+        return pieces_among(self.reader.finder, self.keys())
 
     def warm_up(self) -> None:
         locked([self], False, self.reader.compile_all)

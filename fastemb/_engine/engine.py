@@ -43,6 +43,7 @@ from fastemb._records.reading import Reader, reader_by_row
 from fastemb._records.schema import LAST_STEP, Column, Records, Schema
 from fastemb._records.widths import width_for
 from fastemb._records.writing import create_kernel, encode, replace_slots
+from fastemb._search.search import Pieces, pieces_of_index
 from fastemb.optim import Optimizer
 
 _INHERITED = (
@@ -149,6 +150,9 @@ class Engine(InProcess):
         keys = locked([self], False, lambda: self.rows.index.entries(self.rows.size)[0].copy())
         keys.sort()
         return keys
+
+    def pieces(self) -> Pieces:
+        return pieces_of_index(self.rows.index, self.rows.size)
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         return locked([self], False, transfer.retrieve, self, num_shards, shard_id, keys)

@@ -6,10 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checks import Float32s, as_keys, as_rows, check_shape
+from fastemb._checks import (
+    Float32s,
+    as_floats,
+    as_keys,
+    as_rows,
+    check_choice,
+    check_int,
+    check_shape,
+    require_finite,
+)
 from fastemb._engine.rows import Rows
 from fastemb._keys import shard_of
 from fastemb._records.batch import Batch, Gradients, pitch_of
+from fastemb._search.search import METRICS, Search
 from fastemb._tables.bags import Bags
 
 MISSING = ("init", "zeros", "error")
@@ -76,6 +86,32 @@ def check_rows(rows: Rows, num_shards: int, shard_id: int) -> Rows:
                 f"but shard_id is {shard_id} of {num_shards}"
             )
     return rows
+
+
+def as_search(queries: Any, k: Any, metric: Any, exclude: Any, among: Any, dim: int) -> Search:
+    matrix = as_floats("queries", queries)
+    if matrix.shape == (0,):
+        matrix = matrix.reshape(0, dim)
+    if matrix.ndim != 2 or matrix.shape[1] != dim:
+        advice = ". For one query, pass query[None]" if matrix.shape == (dim,) else ""
+        raise ValueError(f"queries must have shape (queries, {dim}), got {matrix.shape}{advice}")
+    if not np.isfinite([matrix.min(initial=0), matrix.max(initial=0)]).all():  # with no copy
+        require_finite("queries", matrix)
+    if exclude is not None:
+        if not isinstance(exclude, Bags):
+            raise TypeError(
+                f"exclude must be fastemb.Bags, a bag a query; got {type(exclude).__name__}. "
+                "Bags.from_lists makes them from lists of keys"
+            )
+        if (bags := exclude._batch.shape[0]) != len(matrix):
+            raise ValueError(f"exclude must have {len(matrix)} bags, one a query; got {bags}")
+    return Search(
+        matrix,
+        check_int("k", k),
+        check_choice("metric", metric, METRICS),
+        None if exclude is None else exclude._batch,
+        None if among is None else as_keys("among", among).reshape(-1),
+    )
 
 
 def check_features(name: str, given: Any, features: Mapping[str, str]) -> Mapping[str, Any]:

@@ -24,10 +24,11 @@ from fastemb._engine.options import Options, check_path
 from fastemb._engine.rows import Rows
 from fastemb._index.buckets import MAX_ROWS
 from fastemb._keys import check_shard
+from fastemb._search.neighbors import Neighbors
 from fastemb._tables.bags import Bags
 from fastemb._tables.block import Block
 from fastemb._tables.borrowing import Borrowing
-from fastemb._tables.inputs import MISSING, as_batch, as_gradients, check_out, check_rows
+from fastemb._tables.inputs import MISSING, as_batch, as_gradients, as_search, check_out, check_rows
 from fastemb.init import Constant, Normal, TruncatedNormal, Uniform
 from fastemb.optim import Optimizer
 from fastemb.policies import LFU, LRU, TTL, MinCount
@@ -332,6 +333,49 @@ class Table:
         return self._backend.retrieve(
             *shard, None if keys is None else np.unique(as_keys("keys", keys))
         )
+
+    def top_k(
+        self,
+        queries: ArrayLike,
+        k: int,
+        /,
+        *,
+        metric: Literal["dot", "cosine"] = "dot",
+        exclude: Bags | None = None,
+        among: ArrayLike | None = None,
+    ) -> Neighbors:
+        """Find each query's `k` best rows, exactly: best first, and the smaller key among equals.
+
+        The rows are scanned where they lie. A score depends only on its row and its query, and a
+        row whose score is NaN is left out.
+
+        Parameters
+        ----------
+        queries : (queries, dim) array_like of float
+            Finite values.
+        k : int
+            It may be more than the table has.
+        metric : "dot" or "cosine"
+            The cosine with a vector of zeros is 0.
+        exclude : Bags, optional
+            For each query, a bag of keys to leave out.
+        among : array_like of int, optional
+            Search only these keys. Repeats and keys with no row are passed over.
+
+        Returns
+        -------
+        Neighbors
+
+        Examples
+        --------
+        >>> table = Table(2)
+        >>> table.assign([7, 8, 9], [[1, 0], [0, 1], [2, 2]])
+        >>> table.top_k([[3, 1]], 2).keys.tolist()
+        [[9, 7]]
+        >>> table.top_k([[3, 1]], 2, exclude=Bags.from_lists([[9]])).scores.tolist()
+        [[3.0, 1.0]]
+        """
+        return self._backend.top_k(as_search(queries, k, metric, exclude, among, self.dim))
 
     def load(self, rows: Rows, /, *, num_shards: int = 1, shard_id: int = 0) -> None:
         """Insert or overwrite rows. Slots and counts that are not given start fresh.

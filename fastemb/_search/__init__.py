@@ -1,0 +1,1 @@
+"""Exact search for each query's best rows, in any records that a kernel can read."""

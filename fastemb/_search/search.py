@@ -1,0 +1,128 @@
+"""Drive a search in bounded memory: one group of queries over one piece of rows at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastemb._checks import Float32s, Int64s
+from fastemb._index.buckets import HashIndex
+from fastemb._jit import LINE, threads_for, work_of
+from fastemb._jit.lanes import LANES
+from fastemb._keys.mixing import HASHES
+from fastemb._records.batch import Batch
+from fastemb._records.formats import RowFormat
+from fastemb._records.reading import Finder
+from fastemb._records.schema import ABSENT, Records
+from fastemb._records.widths import width_for
+from fastemb._search.heaps import Heaps, sort_best_first
+from fastemb._search.neighbors import Neighbors, no_neighbors
+from fastemb._search.panels import TILE, Scan, decode_kernel, scan_rows
+
+METRICS = ("dot", "cosine")
+PIECE = 1 << 17
+"""About how many rows to list at a time."""
+
+Pieces = Iterator[tuple[Int64s, Int64s]]
+"""Keys with their row numbers, in any order, and each key once."""
+
+_MOST_QUERIES, _MOST_QUERY_VALUES = 170 * TILE, 1 << 20  # in a group
+_MOST_PANEL_VALUES = 4 << 20  # of all threads
+_TASK_WORK = 4096  # cache lines
+
+
+class Search(NamedTuple):
+    """The checked arguments of `Table.top_k`."""
+
+    queries: Float32s  # finite, and C-ordered of shape (queries, dim)
+    k: int
+    metric: str
+    exclude: Batch | None  # a bag for each query
+    among: Int64s | None  # flat, in any order, with any repeats
+
+
+def find_neighbors(
+    search: Search, records: Records, format: RowFormat, pieces: Callable[[], Pieces]
+) -> Neighbors:
+    """Search the rows that `pieces` lists. They must not change meanwhile."""
+    count, dim = search.queries.shape
+    found = no_neighbors(count, search.k)
+    group = min(_MOST_QUERIES, _MOST_QUERY_VALUES // dim // TILE * TILE)
+    for first in range(0, count if search.k else 0, group):
+        last = min(first + group, count)
+        heaps = _heaps_in(found, first, last, search.exclude)
+        is_cosine = search.metric == "cosine"
+        scan = Scan(
+            records=records,
+            dim=dim,
+            is_cosine=is_cosine,
+            queries=last - first,
+            tiles=_as_tiles(search.queries[first:last], is_cosine),
+            panel_size=-(-dim // LANES) * LANES * LANES,
+            heaps=heaps,
+        )
+        for keys, rows in pieces():
+            _scan_piece(scan, format, keys, rows)
+        filled = int(heaps.counts.sum())
+        sort_best_first.over(last - first, threads_for(8 * filled), heaps, grain=1)
+    return found
+
+
+def pieces_of_index(index: HashIndex, size: int) -> Pieces:
+    """List the `size` keys of an index, by ranges of their hashes."""
+    count = -(-size // PIECE)
+    for number in range(count):
+        hashes = HASHES * number // count, HASHES * (number + 1) // count
+        yield index.entries(min(size, PIECE + PIECE // 16), hashes)
+
+
+def pieces_among(finder: Finder, ordered: Int64s) -> Pieces:
+    """List those of some sorted keys that have rows, without their repeats."""
+    for start in range(0, len(ordered), PIECE):
+        keys = ordered[start : start + PIECE]
+        rows = finder.rows_of(keys)
+        kept = rows != ABSENT
+        kept[1:] &= keys[1:] != keys[:-1]
+        kept[0] &= start == 0 or keys[0] != ordered[start - 1]
+        yield keys[kept], rows[kept]
+
+
+def _heaps_in(found: Neighbors, first: int, last: int, exclude: Batch | None) -> Heaps:
+    heaps = Heaps(
+        k=found.keys.shape[1],
+        keys=found.keys[first:last],
+        scores=found.scores[first:last],
+        counts=found.counts[first:last],
+        thresholds=np.full(last - first, -np.inf, np.float32),
+        locks=np.zeros(last - first, np.int64),
+    )
+    if exclude is not None:
+        bags: Any = exclude.some_bags(first, last)
+        keys, offsets = bags.keys.copy(), bags.offsets - bags.offsets[0]
+        for start, stop in itertools.pairwise(offsets.tolist()):
+            keys[start:stop].sort()
+        heaps.set(excluded=keys, excluded_offsets=offsets)
+    return heaps
+
+
+def _as_tiles(queries: Float32s, is_cosine: bool) -> Float32s:
+    count, dim = queries.shape
+    padded = np.zeros((count + -count % TILE, dim), np.float32)
+    if is_cosine:
+        norms = np.sqrt(np.square(queries, dtype=np.float64).sum(axis=1, keepdims=True))
+        with np.errstate(under="ignore"):
+            padded[:count] = queries / np.where(norms > 0, norms, 1)
+    else:
+        padded[:count] = queries
+    return np.ascontiguousarray(padded.reshape(-1, TILE, dim).transpose(0, 2, 1))
+
+
+def _scan_piece(scan: Scan, format: RowFormat, keys: Int64s, rows: Int64s) -> None:
+    row_work = work_of(1 + scan.queries // TILE, scan.dim)
+    threads = min(threads_for(len(keys) * row_work), _MOST_PANEL_VALUES // scan.panel_size)
+    if scan.panels is None or len(scan.panels) < threads * scan.panel_size:
+        room = np.empty(threads * scan.panel_size + LANES, np.float32)
+        scan.panels = room[-room.ctypes.data % LINE // 4 :]
+    scan.decode = decode_kernel(format, width_for(len(keys), scan.dim)[0]).address
+    scan_rows.over(len(keys), threads, scan, keys, rows, grain=max(LANES, _TASK_WORK // row_work))
