@@ -1,14 +1,11 @@
 """Fast, exact training of huge sparse embedding tables on CPUs."""
 
 from fastemb import init, optim, policies
-
-try:  # PORTING
-    from fastemb._checkpoint import apply_delta, load, read_metadata, save
-except ImportError:
-    pass
+from fastemb._checkpoint import apply_delta, load, read_metadata, save
 from fastemb._engine.rows import Rows
 from fastemb._errors import CheckpointError, FastembError
 from fastemb._keys import combine_keys, hash_keys, shard_of
+from fastemb._search.neighbors import Neighbors
 from fastemb._tables.bags import Bags
 from fastemb._tables.block import Block
 from fastemb._tables.collection import Collection, warmup
@@ -24,6 +21,7 @@ __all__ = [
     "Collection",
     "FastembError",
     "GradientBuffer",
+    "Neighbors",
     "Rows",
     "Table",
     "apply_delta",
@@ -39,5 +37,5 @@ __all__ = [
     "warmup",
 ]
 
-for _class in (Bags, Block, Collection, GradientBuffer, Rows, Table, warmup):
+for _class in (Bags, Block, Collection, GradientBuffer, Neighbors, Rows, Table, warmup):
     _class.__module__ = __name__  # pickles then name the public module
