@@ -10,7 +10,9 @@ from fastemb._engine.state import Settings, Step, noise_of_step, scratch_floats
 from fastemb._grouping.groups import Groups, padded, term_adder, terms_of
 from fastemb._jit import (
     LINE,
+    FloatPtr,
     Kernel,
+    kernel,
     Pointer,
     advance,
     cast,
@@ -20,13 +22,17 @@ from fastemb._jit import (
     move_bytes,
     on_stack,
     prefetch_span,
+    prefetch,
 )
-from fastemb._jit.lanes import LANES, bits_of, count_true, fill_bits, load, store, where
+from fastemb._jit.lanes import LANES, bits_of, count_true, fill, load, store, where
 from fastemb._jit.rules import Shape
 from fastemb._keys.mixing import mix
 from fastemb._records.formats import FLOAT32, RowFormat
 from fastemb._records.schema import ABSENT, rows_ahead
 from fastemb._records.widths import MAX_FIXED_DIM
+
+_LONG_RECORD = 256  # bytes
+_BURST = 16  # rows
 
 
 class CompiledRule(NamedTuple):
@@ -58,23 +64,32 @@ def after_rule(settings: Settings, row: Pointer, dim: int) -> None:
         _clamp(row, dim, settings.weight_min, settings.weight_max)
 
 
+@kernel
+def _has_non_finite(values: FloatPtr, count: int) -> int:
+    found = 0
+    for i in range(count):
+        found |= not np.isfinite(values[i])
+    return found
+
+
 @functools.cache
 def flaw_finder(fixed_dim: int, fixed_slot_floats: int) -> Callable[..., bool]:
     def is_flawed(row: Pointer, any_dim: int, slots: Pointer, any_slot_floats: int) -> bool:
-        """Say whether a record has NaN or infinity: less itself, only a finite value is zero."""
+        """Say whether a record has NaN or infinity. Its sum nearly always shows that it has not."""
         dim, count = (fixed_dim, fixed_slot_floats) if fixed_dim else (any_dim, any_slot_floats)
-        flaws, tail = fill_bits(0), np.float32(0)
+        of_row, of_slots, tail = fill(-0.0), fill(-0.0), np.float32(-0.0)
         for column in range(0, dim & -LANES, LANES):
-            lanes = load(row, column, column + LANES)
-            flaws = flaws | bits_of(lanes - lanes)
+            of_row = of_row + load(row, column, column + LANES)
         for column in range(0, count & -LANES, LANES):
-            lanes = load(slots, column, column + LANES)
-            flaws = flaws | bits_of(lanes - lanes)
+            of_slots = of_slots + load(slots, column, column + LANES)
         for column in range(dim & -LANES, dim):
-            tail += row[column] - row[column]
+            tail += row[column]
         for column in range(count & -LANES, count):
-            tail += slots[column] - slots[column]
-        return (count_true(flaws > 0) > 0) | (tail != 0)
+            tail += slots[column]
+        total = of_row + of_slots + tail
+        if not count_true(bits_of(total - total) > 0):
+            return False
+        return bool(_has_non_finite(row, dim) | _has_non_finite(slots, count))
 
     is_flawed.__name__ = is_flawed.__qualname__ = f"is_flawed_{fixed_dim}_{fixed_slot_floats}"
     return inline(is_flawed)
@@ -92,34 +107,30 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int) -> Kern
         table, settings, coefficients = step.table, step.settings, step.coefficients
         dim = fixed_dim if fixed_dim else table.dim
         records, stride = table.rows.records.data, table.rows.records.stride
-        slots_offset, slot_floats = table.slots_offset, wide_slots * dim + other_slot_floats
-        size = 4 * (dim + slot_floats) if in_place else stride  # a constant unrolls the prefetches
-        if in_place:
-            slots_offset = 4 * dim
+        slot_floats = wide_slots * dim + other_slot_floats
+        # The same numbers as the schema's, but as constants they unroll the loops.
+        slots_offset = 4 * dim if in_place else table.slots_offset
+        size = 4 * (dim + slot_floats) if in_place else stride
         scratch = advance(step.scratch, worker * scratch_floats(dim))
         gradient = on_stack(np.float32, MAX_FIXED_DIM) if fixed_dim else scratch
         wide_row, noise = advance(scratch, 2 * padded(dim)), noise_of_step(table)
-        # Conversions take long enough to leave memory idle, so half a record is fetched later.
-        early = size if in_place else (size + LINE) // (2 * LINE) * LINE
-        rows, counts, ahead, straddles = (
-            groups.rows,
-            groups.counts,
-            rows_ahead(size),
-            size % LINE != 0,
-        )
+        rows, counts, one_by_one = groups.rows, groups.counts, settings.one_by_one
         term = first = groups.starts[part]
-        last, summed, one_by_one = (
-            first + groups.sizes[part],
-            groups.summed[part],
-            settings.one_by_one,
-        )
+        last, summed = first + groups.sizes[part], groups.summed[part]
+
+        # A long record would leave memory idle while it is updated, so half of it is fetched later.
+        is_long, ahead, straddles = size > _LONG_RECORD, rows_ahead(size), size % LINE != 0
+        early = (size + LINE) // (2 * LINE) * LINE if is_long else size
         for group in range(first, min(first + ahead, last)):
             prefetch_span(records, rows[group] * stride, size, straddles)
         terms = terms_of(groups, part, dim, ahead)
         saturated = overflowed = 0
         for group in range(first, last):
-            if group + ahead < last:
-                prefetch_span(records, rows[group + ahead] * stride, early, straddles)
+            if is_long and group % _BURST == 0:  # so that several walks of the page table overlap
+                for far in range(group + ahead + _BURST, min(group + ahead + 2 * _BURST, last)):
+                    prefetch(records, rows[far] * stride)
+            coming = rows[min(group + ahead, last - 1)] * stride
+            prefetch_span(records, coming, early, straddles)
             stop, record = term + counts[group], advance(records, rows[group] * stride)
             if rows[group] == ABSENT:  # not admitted
                 term = stop
@@ -138,12 +149,10 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int) -> Kern
                 if not apply_rule(row, gradient, dim, slots, 0, 1, coefficients):
                     fetch_add(cell(table, "failed"), 1)
                 after_rule(settings, row, dim)
+                if is_long:
+                    prefetch_span(records, coming + early, size - early, straddles)
                 overflowed += is_flawed(row, dim, slots, slot_floats)
                 if not in_place:
-                    if group + ahead < last:
-                        prefetch_span(
-                            records, rows[group + ahead] * stride + early, size - early, straddles
-                        )
                     saturated += store_updated(record, row, dim, mix(noise ^ groups.keys[group]))
         if saturated | overflowed:
             fetch_add(cell(table, "saturated"), saturated)
