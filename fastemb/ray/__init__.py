@@ -1,10 +1,8 @@
 """Tables and collections sharded over a Ray cluster. Needs the extra ``ray``."""
 
-from fastemb.ray._collection import DistributedCollection
-from fastemb.ray._handle import PendingLookup
+from fastemb.ray._handles import DistributedCollection, DistributedTable, PendingLookup
 from fastemb.ray._shards import ShardError
 from fastemb.ray._start import distribute, load
-from fastemb.ray._table import DistributedTable
 
 __all__ = [
     "DistributedCollection",

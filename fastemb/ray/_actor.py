@@ -2,18 +2,19 @@
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from fastemb._checks import Float32s, Int64s
-from fastemb._gradients import Given, take_step
+from fastemb._engine.engine import Engine
 from fastemb._engine.rows import Rows
-from fastemb._store.batch import Batch, Gradients
+from fastemb._records.batch import Batch, Gradients
+from fastemb._tables import together
 from fastemb._tables.table import Table
 from fastemb.ray._inbox import Change, Clock, Inbox, Paused, Rank
 
@@ -27,19 +28,29 @@ class Failure(NamedTuple):
     trace: str
 
 
+class Answer(NamedTuple):
+    """A shard's part of one table's lookup."""
+
+    rows: Float32s
+    absent: Int64s  # the places of the keys that have no row
+
+
 class Piece(NamedTuple):
     """A shard's part of one table's gradients."""
 
+    argument: str  # what errors call them
     keys: Int64s
     grads: Float32s
-    occurrences: Int64s | None  # only for a table with a policy
+    occurrences: Int64s | None  # only a table with a policy needs them
     is_summed: bool
+    rate: float | None
 
 
-class StepRequest(NamedTuple):
-    pieces: dict[str, Piece]
-    learning_rate: float | None
-    arguments: dict[str, str]  # what errors call each table's gradients
+class Made(NamedTuple):
+    """The result of a change, and the text and category of each warning that it gave."""
+
+    value: Any
+    warnings: list[tuple[str, type[Warning]]]
 
 
 class SummedTooSoon(Exception):
@@ -69,72 +80,87 @@ def use_threads(shard: Shard, threads: int) -> None:
 
 
 def create(shard: Shard, name: str, options: dict[str, Any], rows: Rows, totals: Any) -> None:
-    shard.tables[name] = table = Table(**options)
-    if len(rows) or rows.step or rows.waiting:  # an empty load would only cost its kernels
-        table.load(rows)
-    table._store.set_totals(**totals)
+    shard.tables[name] = Table(**options)
+    _engine(shard, name).restore(rows, totals)
 
 
 def drop_tables(shard: Shard) -> None:
-    for table in shard.tables.values():
-        table._store.records.discard()
+    for name in shard.tables:
+        _engine(shard, name).discard()
     shard.tables.clear()
 
 
-def lookup(
-    shard: Shard, keys: dict[str, Int64s], missing: Any
-) -> dict[str, tuple[Float32s, NDArray[np.bool_] | None]]:
-    """Return each table's rows and, where a missing key is an error, which keys it has."""
-    tables = shard.tables
-    if missing == "error":
-        return {n: (tables[n].lookup(ids), tables[n].contains(ids)) for n, ids in keys.items()}
-    return {name: (tables[name].lookup(ids, missing=missing), None) for name, ids in keys.items()}
+def _engine(shard: Shard, name: str) -> Engine:
+    backend = shard.tables[name]._backend
+    assert isinstance(backend, Engine)
+    return backend
 
 
-def on_table(shard: Shard, name: str, function: Operation, *arguments: Any) -> Any:
-    return function(shard.tables[name], *arguments)
+def lookup(shard: Shard, keys: dict[str, Int64s], missing: str) -> dict[str, Answer]:
+    """Answer even for a key that `missing` makes an error, which the client raises."""
+    counted = {name: _engine(shard, name).counted_lookups()["misses"] for name in keys}
+    reads = [(shard.tables[name], own, None) for name, own in keys.items()]
+    results, answers = together.look_up(reads, "init" if missing == "init" else "zeros"), {}
+    for (name, own), rows in zip(keys.items(), results, strict=True):
+        engine, absent = _engine(shard, name), np.empty(0, np.int64)
+        if engine.counted_lookups()["misses"] > counted[name]:  # worth a second search
+            absent = np.flatnonzero(~engine.contains(own))
+        answers[name] = Answer(rows, absent)
+    return answers
+
+
+def stats(shard: Shard) -> dict[str, dict[str, int]]:
+    return {name: table.stats() for name, table in shard.tables.items()}
+
+
+def warm_up(engine: Engine) -> None:
+    engine.warm_up()
+    engine.contains(np.zeros(1, np.int64))  # as `lookup` does
+
+
+def on_table(shard: Shard, name: str, function: Operation) -> Any:
+    return function(_engine(shard, name))
 
 
 def change_table(shard: Shard, payloads: list[tuple[Any, ...]]) -> Any:
     return on_table(shard, *payloads[0])
 
 
-def step(shard: Shard, requests: list[StepRequest]) -> None:
+def step(shard: Shard, requests: list[dict[str, Piece]]) -> None:
     """Take one step from the gradients of one trainer, or of all ranks in order."""
-    rates = [request.learning_rate for request in requests]
-    if len(set(rates)) > 1:
-        raise ValueError(f"learning_rate must be the same on every rank, got {rates}")
-    pieces: dict[str, list[Piece]] = {}
-    for request in requests:
-        for name, piece in request.pieces.items():
-            if piece.is_summed and is_one_by_one(shard.tables[name].optimizer):
-                raise SummedTooSoon(name)
-            pieces.setdefault(name, []).append(piece)
-    arguments = {name: text for request in requests for name, text in request.arguments.items()}
-    work = [(shard.tables[name], [_joined(arguments[name], pieces[name])]) for name in pieces]
-    take_step(work, rates[0])
+    steps = []
+    for name, table in shard.tables.items():
+        if not (pieces := [request[name] for request in requests if name in request]):
+            continue
+        if len(rates := list(dict.fromkeys(piece.rate for piece in pieces))) > 1:
+            raise ValueError(f"learning_rate must be the same on every rank, got {rates}")
+        is_one_by_one = (
+            table.optimizer is not None and not table.optimizer.use_gradient_accumulation
+        )
+        if is_one_by_one and any(piece.is_summed for piece in pieces):
+            raise SummedTooSoon(name)
+        steps.append((table, [_as_gradients(piece) for piece in pieces], rates[0]))
+    together.take_step(steps)
 
 
-def is_one_by_one(optimizer: Any) -> bool:
-    return optimizer is not None and not optimizer.use_gradient_accumulation
-
-
-def _joined(argument: str, pieces: list[Piece]) -> Given:
-    keys, grads, occurrences, _ = pieces[0]
-    if len(pieces) > 1:
-        keys = np.concatenate([piece.keys for piece in pieces])
-        grads = np.concatenate([piece.grads for piece in pieces])
-        if occurrences is not None:
-            occurrences = np.concatenate([np.asarray(piece.occurrences) for piece in pieces])
-    gradients = Gradients(Batch(keys, keys.shape), grads.reshape(-1), occurrences)
-    # The client has checked the gradients. Their sums may overflow, as in a local step.
-    return Given(argument, gradients, is_checked=True)
+def _as_gradients(piece: Piece) -> Gradients:
+    # Gradients with occurrences are not checked again. The client has checked the terms, and their
+    # sums may overflow, as in a local step.
+    keys, grads = piece.keys, piece.grads
+    occurrences = np.ones_like(keys) if piece.occurrences is None else piece.occurrences
+    return Gradients(piece.argument, Batch(keys, keys.shape), grads, grads.shape[1], occurrences)
 
 
 async def submit(
     shard: Shard, sender: str, number: int, rank: Rank | None, make: Operation, payload: Any
 ) -> Any:
-    return await shard.inbox.submit(Change(sender, number, rank, partial(make, shard), payload))
+    def make_and_listen(payloads: list[Any]) -> Made:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            value = make(shard, payloads)
+        return Made(value, [(str(warning.message), warning.category) for warning in caught])
+
+    return await shard.inbox.submit(Change(sender, number, rank, make_and_listen, payload))
 
 
 def pause(shard: Shard, token: str) -> Paused:

@@ -1,11 +1,9 @@
 """Each shard writes and reads its own files; the client publishes the manifest."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from fastemb import _checkpoint
-from fastemb._checkpoint.members import take_apart
 from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 from fastemb.ray._actor import Shard
@@ -15,35 +13,35 @@ from fastemb.ray._shards import Shards
 Subject: TypeAlias = str | dict[str, str]
 """What a handle stands for: a table by its name, or the collection with these features."""
 
+Reading: TypeAlias = dict[str, Any]
+"""The `optimizers` and `storage_options` with which to read a checkpoint."""
 
-def save(shards: Shards, subject: Subject, path: Any, base: Any, metadata: Any) -> None:
-    with _checkpoint.Draft(path, base=base, metadata=metadata) as draft:
+
+def save(shards: Shards, subject: Subject, path: Any, **options: Any) -> None:
+    with _checkpoint.Draft(path, **options) as draft:
         draft.publish(at_one_moment(shards, _write, subject, draft.job))
 
 
-def apply_delta(shards: Shards, subject: Subject, path: Any, optimizers: Iterable[type]) -> None:
-    optimizers = tuple(optimizers)
-    found = _checkpoint.describe(path, optimizers=optimizers)
+def apply_delta(shards: Shards, subject: Subject, path: Any, reading: Reading) -> None:
+    found = _checkpoint.describe(path, **reading)
     for check_only in True, False:  # one shard's damaged file must leave the others as they are
-        delta = found.path, optimizers, check_only
+        delta = found.path, reading, check_only
         at_one_moment(shards, _apply, subject, *delta, changes=not check_only)
 
 
-def read(shard: Shard, path: str, expected_id: str, optimizers: tuple[type, ...]) -> None:
+def read(shard: Shard, path: str, expected_id: str, reading: Reading) -> None:
     place = shard.shard_id, shard.num_shards
-    own = _checkpoint.load_shard(path, *place, optimizers=optimizers, expected_id=expected_id)
-    shard.tables.update(take_apart(own)[0])
+    own = _checkpoint.load_shard(path, *place, expected_id=expected_id, **reading)
+    shard.tables.update(_checkpoint.take_apart(own)[0])
 
 
 def _write(shard: Shard, subject: Subject, job: Any) -> Any:
     return _checkpoint.write_shard(_local(shard, subject), job, shard.shard_id, shard.num_shards)
 
 
-def _apply(
-    shard: Shard, subject: Subject, path: str, optimizers: tuple[type, ...], check_only: bool
-) -> None:
+def _apply(shard: Shard, subject: Subject, path: str, reading: Reading, check_only: bool) -> None:
     own, place = _local(shard, subject), (shard.shard_id, shard.num_shards)
-    _checkpoint.apply_shard_delta(own, path, *place, optimizers=optimizers, check_only=check_only)
+    _checkpoint.apply_shard_delta(own, path, *place, check_only=check_only, **reading)
 
 
 def _local(shard: Shard, subject: Subject) -> Table | Collection:

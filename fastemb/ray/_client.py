@@ -1,27 +1,23 @@
 """The two verbs over shards: one call a shard for all tables, with each key sent once."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from fastemb._checks import Float32s, Int64s, check_real
-from fastemb._gradients import Given
-from fastemb._kernels.threads import Team, work_of
+from fastemb._checks import Float32s, check_real
+from fastemb._engine.backend import Change, Read
 from fastemb._engine.options import Options
-from fastemb._store.batch import Batch, join
-from fastemb._store.buffers import Buffers
-from fastemb._store.stepping import scan_for_non_finite
+from fastemb._records.batch import Batch
 from fastemb.ray import _actor
-from fastemb.ray._actor import Piece, StepRequest, SummedTooSoon
+from fastemb.ray._actor import Operation, SummedTooSoon
 from fastemb.ray._inbox import Rank
-from fastemb.ray._routes import Distinct, expand, one_by_one, summed
-from fastemb.ray._sender import Sender
+from fastemb.ray._router import Lookup, Router
+from fastemb.ray._sender import sender_to
 from fastemb.ray._shards import Shards
 
 
 class Client:
-    """What the handles of one table or collection share in one process."""
+    """What the handles of one table or collection share. A copy starts afresh."""
 
     def __init__(
         self,
@@ -30,77 +26,69 @@ class Client:
         rank: Rank | None = None,
         timeout: float | None = None,
     ) -> None:
-        self.shards, self.options, self.rank, self._timeout = shards, options, rank, timeout
-        self.sender = Sender(shards)
-        # Learnt from the shards, since any trainer may change an optimizer.
-        self.unsummed: set[str] = set()
-        self.buffers = {name: Buffers() for name in options}
+        self.shards, self.options, self._rank, self._timeout = shards, options, rank, timeout
+        self.routers = {name: Router(own, len(shards)) for name, own in options.items()}
+        self._warned: set[tuple[str, ...]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.shards, self.options, self.rank, self._timeout)
+        return Client, (self.shards, self.options, self._rank, self._timeout)
 
-    def start_lookup(
-        self, batches: Mapping[str, list[Batch]], missing: str, out: Float32s | None = None
-    ) -> Callable[[], dict[str, list[Float32s]]]:
-        """Ask for each table's batches, and return the function that waits for their rows."""
-        count = len(self.shards)
-        asked = {name: Distinct(some, count, self.buffers[name]) for name, some in batches.items()}
+    def describe(self) -> str:
+        place, shards = self._rank, f"num_shards={len(self.shards)}"
+        return f"{shards}, rank {place.rank} of {place.world_size}" if place else shards
+
+    def start_lookup(self, reads: Sequence[Read], missing: str) -> Callable[[], list[Float32s]]:
+        """Ask the shards, and return the function that waits for the result of each read."""
+        batches: dict[str, list[Batch]] = {}
+        for backend, batch, _, _ in reads:
+            assert backend.client is self
+            batches.setdefault(backend.name, []).append(batch)
+        lookups = {name: Lookup(self.routers[name], own) for name, own in batches.items()}
         calls = []
-        for shard in range(count):
-            keys = {name: distinct.by_shard[shard] for name, distinct in asked.items()}
+        for shard in range(len(self.shards)):
+            keys = {name: lookup.keys_by_shard[shard] for name, lookup in lookups.items()}
             calls.append(self.shards.send(shard, _actor.lookup, keys, missing))
-        places = {name: distinct.places() for name, distinct in asked.items()}  # while shards work
+        # While the shards work: the same batches, with places among their rows for keys.
+        renumbered = {name: iter(lookup.renumbered()) for name, lookup in lookups.items()}
+        work = [(backend.name, next(renumbered[backend.name]), out) for backend, _, out, _ in reads]
 
-        def finish() -> dict[str, list[Float32s]]:
-            answers, results = self.shards.collect(calls), {}
-            for name, some in batches.items():
-                rows = [answer[name][0] for answer in answers]
-                if missing == "error":
-                    asked[name].require_found([answer[name][1] for answer in answers])
-                results[name] = self._expand(name, rows, some, places[name], out)
-            return results
+        def finish() -> list[Float32s]:
+            answers = self.shards.collect(calls)
+            rows = {
+                name: lookup.join([answer[name] for answer in answers], missing)
+                for name, lookup in lookups.items()
+            }
+            return [self.routers[name].expand(rows[name], batch, out) for name, batch, out in work]
 
         return finish
 
-    def _expand(
-        self, name: str, parts: Any, batches: list[Batch], places: Int64s, out: Float32s | None
-    ) -> list[Float32s]:
-        empty, dim, rows = self.buffers[name].empty, self.options[name].dim, parts[0]
-        if len(parts) > 1:
-            rows = np.concatenate(parts, out=empty((sum(map(len, parts)), dim), np.float32))
-        results = []
-        for batch in batches:
-            results.append(empty((*batch.shape, dim), np.float32) if out is None else out)
-            expand(rows, batch, places[: len(batch.keys)], results[-1])
-            places = places[len(batch.keys) :]
-        return results
-
-    def step(self, parts: Mapping[str, list[Given]], learning_rate: Any) -> None:
-        """Take one step of each named table. Shards refuse it all alike, or not at all."""
-        if learning_rate is not None:
-            learning_rate = check_real("learning_rate", learning_rate, low=0)
-        names = {name: given[0].name for name, given in parts.items()}
+    def step(self, changes: Sequence[Change]) -> None:
+        """Take one step of each of these tables. Shards refuse it all alike, or not at all."""
         while True:
-            pieces = {name: self._pieces(name, given) for name, given in parts.items()}
-            requests = [
-                StepRequest({n: some[shard] for n, some in pieces.items()}, learning_rate, names)
-                for shard in range(len(self.shards))
-            ]
+            pieces = {}
+            for backend, parts, rate in changes:
+                assert backend.client is self
+                rate = None if rate is None else check_real("learning_rate", rate, low=0)
+                pieces[backend.name] = self.routers[backend.name].pieces(parts, rate)
+            requests = [{n: own[i] for n, own in pieces.items()} for i in range(len(self.shards))]
             try:
-                self.sender.change(_actor.step, requests, self.rank, self._timeout)
+                self.change(_actor.step, requests, pieces, self._rank)
                 return
             except SummedTooSoon as refusal:
-                self.unsummed.update(refusal.args)
+                self.routers[refusal.args[0]].is_one_by_one = True
 
-    def _pieces(self, name: str, parts: list[Given]) -> list[Piece]:
-        options, gradients = self.options[name], join([part.gradients for part in parts])
-        if options.check_finite:
-            non_finite = np.zeros(1, np.int64)
-            with Team(work_of(len(gradients.batch.keys), options.dim)) as threads:
-                scan_for_non_finite(gradients.values, non_finite, threads)
-            for part in parts if non_finite[0] else ():
-                part.require_finite(options.dim)
-        counted = options.admission is not None or options.eviction is not None
-        if name in self.unsummed:
-            return one_by_one(gradients, options.dim, len(self.shards), counted)
-        return summed(gradients, options.dim, len(self.shards), counted, self.buffers[name])
+    def change(
+        self,
+        make: Operation,
+        payloads: Sequence[Any],
+        tables: Iterable[str],
+        rank: Rank | None = None,
+    ) -> list[Any]:
+        """Have each shard make a change to `tables`, and repeat the shards' warnings here."""
+        timeout = self._timeout if rank else None
+        made = sender_to(self.shards, rank).change(self.shards, make, payloads, timeout)
+        for text, category in (warning for result in made for warning in result.warnings):
+            if (subject := (text, *tables)) not in self._warned:  # each shard warns once
+                self._warned.add(subject)
+                warnings.warn(text, category, stacklevel=2)
+        return [result.value for result in made]

@@ -14,6 +14,7 @@ from fastemb._errors import FastembError
 
 Clock = dict[str, int]
 
+MOST_RANKS = 2**16
 PAUSE_SECONDS = 120.0  # a pause whose owner has died ends by itself
 
 
@@ -57,7 +58,8 @@ class Inbox:
             raise FastembError("the change was sent before, or withdrawn")
         result = asyncio.get_running_loop().create_future()
         self._waiting[place] = change, result
-        self._advance()
+        if change.rank is None or change.rank.world_size <= len(self._waiting):
+            self._advance()
         return await result
 
     def pause(self, token: str) -> Paused:
@@ -121,16 +123,17 @@ class Inbox:
 
     def _next(self) -> list[Change]:
         """Return a change that is due, or one from each rank, or nothing."""
-        ranks: dict[Rank, Change] = {}
+        worlds: dict[int, dict[int, Change]] = {}  # by their size, and then by rank
         for change, _ in self._waiting.values():
             if not self._is_due(change):
                 continue
             if change.rank is None:
                 return [change]
-            ranks.setdefault(change.rank, change)
-            world = [Rank(rank, change.rank.world_size) for rank in range(change.rank.world_size)]
-            if all(rank in ranks for rank in world):
-                return [ranks[rank] for rank in world]
+            rank, size = change.rank
+            world = worlds.setdefault(size, {})
+            world.setdefault(rank, change)
+            if len(world) == size:
+                return [world[rank] for rank in range(size)]
         return []
 
     def _is_due(self, change: Change) -> bool:

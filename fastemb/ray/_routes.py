@@ -6,106 +6,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastemb._checks import Float32s, Int64s
-from fastemb._errors import absent_key_error
-from fastemb._kernels.half import FLOAT32
-from fastemb._kernels.initialize import ZEROS
-from fastemb._kernels.records import Field
-from fastemb._kernels.threads import Team, work_of
+from fastemb._checks import Int64s
 from fastemb._engine.rows import Rows
 from fastemb._keys import shard_of
-from fastemb._store.batch import Batch, Gradients
-from fastemb._store.buffers import Buffers
-from fastemb._store.reading import read_batch
-from fastemb._store.summing import find_distinct, sum_by_key
-from fastemb.ray._actor import Piece
 
 
 class Split:
-    """An `order` of keys, stable and by shard, and each shard's span of it."""
+    """Deals arrays that have an entry for each of `keys`. A shard's entries keep their order."""
 
     def __init__(self, keys: Int64s, num_shards: int) -> None:
-        self.order: Any = slice(None)
-        self.spans = [slice(0, len(keys))]
+        self._order, self._ends = None, [len(keys)]
         if num_shards > 1:
             shards = shard_of(keys, num_shards)
             narrow = shards.astype(np.min_scalar_type(num_shards - 1))  # for a radix sort
-            self.order = narrow.argsort(kind="stable")
-            ends = np.bincount(shards, minlength=num_shards).cumsum().tolist()
-            self.spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
-
-    def cut(self, ordered: Any) -> list[Any]:
-        """Cut an array that is already in `order`. None gives None for each shard."""
-        return [None if ordered is None else ordered[span] for span in self.spans]
+            self._order = narrow.argsort(kind="stable")
+            self._ends = np.bincount(shards, minlength=num_shards).cumsum().tolist()
 
     def deal(self, array: Any) -> list[Any]:
-        """Return each shard's part of an array that has an entry for each key."""
-        return self.cut(None if array is None else array[self.order])
+        """Return each shard's part. None gives None for each shard."""
+        if array is None or self._order is None:
+            return [array] * len(self._ends)
+        ordered = array.take(self._order, axis=0)
+        return [ordered[start:end] for start, end in itertools.pairwise([0, *self._ends])]
 
     def undeal(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
         ordered = np.concatenate(parts)
+        if self._order is None:
+            return ordered
         array = np.empty_like(ordered)
-        array[self.order] = ordered
+        array[self._order] = ordered
         return array
-
-
-class Distinct:
-    """The distinct keys of a lookup, by shard."""
-
-    def __init__(self, batches: list[Batch], num_shards: int, buffers: Buffers) -> None:
-        keys = batches[0].keys if len(batches) == 1 else np.concatenate([b.keys for b in batches])
-        self._keys, self._places = find_distinct(keys, buffers)
-        self._split = Split(self._keys, num_shards)
-        self.by_shard: list[Int64s] = self._split.deal(self._keys)
-
-    def places(self) -> Int64s:
-        """Return where each key of the batches is among the shards' keys, laid end to end."""
-        if len(self.by_shard) == 1:
-            return self._places
-        moved = np.empty_like(self._keys)
-        moved[self._split.order] = np.arange(len(moved))
-        return moved.take(self._places)
-
-    def require_found(self, found: list[Any]) -> None:
-        has_row = self._split.undeal(found)[self._places]
-        if not has_row.all():
-            raise absent_key_error(self._keys[self._places[has_row.argmin()]])
-
-
-def summed(
-    gradients: Gradients, dim: int, num_shards: int, counted: bool, buffers: Buffers
-) -> list[Piece]:
-    """Return each shard's distinct keys with their sums, which have the bits of a local step's."""
-    splits = []
-
-    def by_shard(keys: Int64s) -> Any:
-        splits.append(Split(keys, num_shards))
-        return splits[0].order
-
-    keys, sums, counts = sum_by_key(gradients, dim, buffers, by_shard)
-    parts = map(splits[0].cut, (keys, sums, counts if counted else None))
-    return [Piece(k, g, n, is_summed=True) for k, g, n in zip(*parts, strict=True)]
-
-
-def one_by_one(gradients: Gradients, dim: int, num_shards: int, counted: bool) -> list[Piece]:
-    """Return each shard's keys, repeats and all, with the gradient of each in batch order."""
-    batch, grads = gradients.batch, gradients.values.reshape(-1, dim)
-    if batch.offsets is not None:
-        grads = grads.repeat(np.diff(batch.offsets), axis=0)
-        if batch.scales is not None:
-            with np.errstate(all="ignore"):
-                grads *= batch.scales[:, None]
-    split, counts = Split(batch.keys, num_shards), np.ones_like(batch.keys) if counted else None
-    parts = zip(split.deal(batch.keys), split.deal(grads), split.cut(counts), strict=True)
-    return [Piece(*part, is_summed=False) for part in parts]
-
-
-def expand(rows: Float32s, batch: Batch, places: Int64s, out: Float32s) -> None:
-    """Fill `out` as a local lookup would, given that key `i` of `batch` has ``rows[places[i]]``."""
-    dim = rows.shape[1]
-    records, field = rows.reshape(-1).view(np.uint8), Field(4 * dim, 0, dim, FLOAT32)
-    with Team(work_of(len(places), dim)) as threads:
-        read_batch(records, field, ZEROS, batch, places, places, out, threads)
 
 
 def deal_rows(rows: Rows, num_shards: int) -> list[Rows]:

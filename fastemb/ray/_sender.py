@@ -8,7 +8,7 @@ from typing import Any
 
 from fastemb._errors import FastembError
 from fastemb.ray import _actor
-from fastemb.ray._actor import Operation
+from fastemb.ray._actor import Made, Operation
 from fastemb.ray._inbox import Clock, Paused, Rank
 from fastemb.ray._shards import ShardError, Shards
 
@@ -49,28 +49,28 @@ def at_one_moment(
 
 
 class Sender:
-    """Numbers the changes of one copy of a handle."""
+    """Numbers the changes that this process sends to some shards, as one rank or as none.
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards, self._name, self._sent = shards, uuid.uuid4().hex, 0
+    A shard remembers every sender, so copies of a handle share one: a task may bring a new copy
+    each time. It holds no `Shards`, which would keep the actors alive.
+    """
+
+    def __init__(self, rank: Rank | None) -> None:
+        self._rank, self._name, self._sent = rank, uuid.uuid4().hex, 0
         self._lock = threading.Lock()
         self._failure: ShardError | None = None
 
     def change(
-        self,
-        make: Operation,
-        payloads: Sequence[Any],
-        rank: Rank | None = None,
-        timeout: float | None = None,
-    ) -> list[Any]:
-        """Give each shard its payload and wait: with a `rank`, for the other ranks too."""
-        self._shards.require_open()
+        self, shards: Shards, make: Operation, payloads: Sequence[Any], timeout: float | None
+    ) -> list[Made]:
+        """Give each shard its payload and wait: as a rank, for the other ranks too."""
+        shards.require_open()
         if self._failure is not None:  # a shard would wait for ever for the change it missed
             raise ShardError(*self._failure.args)
-        number, calls = self._send(make, payloads, rank)
+        rank, (number, calls) = self._rank, self._send(shards, make, payloads)
         try:
-            while (results := self._shards.collect_within(timeout, calls, changes=True)) is None:
-                if rank and (missing := self._withdraw(number, rank)):
+            while (results := shards.collect_within(timeout, calls, changes=True)) is None:
+                if rank and (missing := self._withdraw(shards, number, rank)):
                     raise TimeoutError(
                         f"rank {', '.join(map(str, missing))} of {rank.world_size} sent no "
                         f"gradients within {timeout:g} s; rank {rank.rank} has taken its own "
@@ -82,7 +82,7 @@ class Sender:
         return results
 
     def _send(
-        self, make: Operation, payloads: Sequence[Any], rank: Rank | None
+        self, shards: Shards, make: Operation, payloads: Sequence[Any]
     ) -> tuple[int, list[Any]]:
         calls: list[Any] = []
         with self._lock:
@@ -91,8 +91,8 @@ class Sender:
             def send_the_rest() -> None:
                 self._sent = number
                 for shard in range(len(calls), len(payloads)):
-                    change = (self._name, number, rank, make, payloads[shard])
-                    calls.append(self._shards.send(shard, _actor.submit, *change))
+                    change = (self._name, number, self._rank, make, payloads[shard])
+                    calls.append(shards.send(shard, _actor.submit, *change))
 
             try:
                 send_the_rest()
@@ -110,9 +110,9 @@ class Sender:
                 raise ShardError(*self._failure.args) from error
         return number, calls
 
-    def _withdraw(self, number: int, rank: Rank) -> list[int]:
+    def _withdraw(self, shards: Shards, number: int, rank: Rank) -> list[int]:
         """Take a change back and return the ranks that it lacked, unless it has just got them."""
-        with paused(self._shards) as pause:
+        with paused(shards) as pause:
             if pause.clock.get(self._name, 0) >= number:
                 return []
             others = {Rank(other, rank.world_size) for other in range(rank.world_size)} - {rank}
@@ -121,3 +121,15 @@ class Sender:
                 pause.finish(_actor.withdraw, self._name, number, rank)
         silent = absent.difference(*[state.gave_up for state in pause.states])
         return sorted(other.rank for other in silent or absent)
+
+
+_senders: dict[str, dict[Rank | None, Sender]] = {}  # by the name of their shards
+
+
+def sender_to(shards: Shards, rank: Rank | None) -> Sender:
+    senders = _senders.setdefault(shards.name, {})
+    return senders.get(rank) or senders.setdefault(rank, Sender(rank))
+
+
+def forget_senders(shards: Shards) -> None:
+    _senders.pop(shards.name, None)

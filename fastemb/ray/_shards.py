@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ from fastemb._checks import check_int, check_real
 from fastemb._errors import FastembError
 from fastemb.ray import _actor
 from fastemb.ray._actor import Failure, Operation
+from fastemb.ray._inbox import MOST_RANKS
 
 _CLOSE_SECONDS = 10.0
+# Each rank has a step waiting, and may have a call that takes it back. Ray's default is 1,000.
+_MOST_CALLS = 4 * MOST_RANKS
 _OWN_OPTIONS = {
     "num_cpus": "pass num_cpus= itself",
     "max_restarts": "a restarted shard would come back empty",
@@ -38,8 +42,8 @@ def running_ray() -> Any:
 class Shards:
     """The actors of one distributed table or collection, as one process sees them."""
 
-    def __init__(self, actors: list[Any]) -> None:
-        self._actors = actors
+    def __init__(self, actors: list[Any], name: str) -> None:
+        self._actors, self.name = actors, name
         self._process = os.getpid()
         self._is_closed = False
 
@@ -50,8 +54,9 @@ class Shards:
         seconds = check_real("start_timeout", timeout, above=0)
         options = {"scheduling_strategy": "SPREAD", **_check_options(options), "num_cpus": cpus}
         ray = running_ray()
-        kind = ray.remote(max_restarts=0, max_task_retries=0, **options)(_actor.Shard)
-        shards = cls([kind.remote(shard, count) for shard in range(count)])
+        options |= {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": _MOST_CALLS}
+        kind = ray.remote(**options)(_actor.Shard)
+        shards = cls([kind.remote(shard, count) for shard in range(count)], uuid.uuid4().hex)
         with shards.closed_on_error(patience=0):
             calls = shards.send_all(_actor.use_threads, max(1, int(cpus)))
             if shards.collect_within(seconds, calls) is None:
@@ -67,7 +72,7 @@ class Shards:
         return len(self._actors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self._actors,)
+        return Shards, (self._actors, self.name)
 
     def require_open(self) -> None:
         if os.getpid() != self._process:

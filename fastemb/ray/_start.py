@@ -7,18 +7,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 from fastemb import _checkpoint
-from fastemb._checkpoint.manifest import ONLY_TABLE
-from fastemb._checkpoint.members import take_apart
-from fastemb._tables.collection import Collection
+from fastemb._checkpoint import ONLY_TABLE, take_apart
+from fastemb._engine.engine import Engine
+from fastemb._engine.locking import locked
 from fastemb._engine.options import Options
-from fastemb._store.region import FileRegion
-from fastemb._store.turns import Turn, wait_to_read
+from fastemb._engine.state import TOTALS
+from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 from fastemb.ray import _actor, _checkpoints
 from fastemb.ray._client import Client
-from fastemb.ray._collection import DistributedCollection
+from fastemb.ray._handles import DistributedCollection, DistributedTable, Handle
 from fastemb.ray._shards import Shards
-from fastemb.ray._table import DistributedTable
 
 
 @overload
@@ -58,23 +57,34 @@ def distribute(  # type: ignore[misc]
     """
     if not isinstance(source, Table | Collection):
         raise TypeError(f"source must be a Table or a Collection, got {type(source).__name__}")
+    if isinstance(source, Handle):
+        raise TypeError(
+            f"source must be a local Table or Collection, got a {type(source).__name__}; to change "
+            "the number of shards, save it and open that with fastemb.ray.load"
+        )
     tables, features = take_apart(source)
     shards = Shards.start(num_shards, num_cpus, actor_options, start_timeout)
-    with shards.closed_on_error(), (turn := Turn()):
-        wait_to_read(turn, *[table._store.queue for table in tables.values()])
+
+    def copy_all() -> None:
         for name, table in tables.items():
             _copy(table, name, shards)
-    options = {name: table._options for name, table in tables.items()}
+
+    with shards.closed_on_error():
+        locked([table._backend for table in tables.values()], False, copy_all)
+    options = {name: table._backend.options for name, table in tables.items()}
     return _handle(shards, options, features)
 
 
 def _copy(table: Table, name: str, shards: Shards) -> None:
-    records, totals, calls = table._store.records, table._store.totals(), []
-    options = {**vars(table._options), "optimizer": table.optimizer}
+    backend, stats, calls = table._backend, table.stats(), []
+    options = {**vars(backend.options), "optimizer": table.optimizer}
+    totals = {total: stats[total] for total in TOTALS}
     for shard in range(len(shards)):
-        if isinstance(records, FileRegion):
-            options["path"] = f"{records._path}.shard-{shard}-{uuid.uuid4().hex[:8]}"
+        if isinstance(backend, Engine) and backend.file is not None:
+            options["path"] = f"{backend.file.path}.shard-{shard}-{uuid.uuid4().hex[:8]}"
         rows = table.retrieve(num_shards=len(shards), shard_id=shard)
+        if table.optimizer is None:  # a table mapped without its optimizer's class still has slots
+            rows = dataclasses.replace(rows, slots={})
         calls.append(shards.send(shard, _actor.create, name, options, rows, totals))
         totals = dict.fromkeys(totals, 0)  # only their sum over the shards means anything
     shards.collect(calls)
@@ -85,6 +95,7 @@ def load(
     *,
     num_shards: int,
     optimizers: Iterable[type] = (),
+    storage_options: Mapping[str, Any] | None = None,
     num_cpus: float = 1,
     actor_options: Mapping[str, Any] | None = None,
     start_timeout: float = 300.0,
@@ -93,11 +104,11 @@ def load(
 
     `optimizers` is as for `fastemb.load`, and the other options are those of `distribute`.
     """
-    optimizers = tuple(optimizers)
-    found = _checkpoint.describe(path, optimizers=optimizers)
+    reading = {"optimizers": tuple(optimizers), "storage_options": storage_options}
+    found = _checkpoint.describe(path, **reading)
     shards = Shards.start(num_shards, num_cpus, actor_options, start_timeout)
     with shards.closed_on_error():
-        shards.call_all(_checkpoints.read, found.path, found.id, optimizers)
+        shards.call_all(_checkpoints.read, found.path, found.id, reading)
     fields = [field.name for field in dataclasses.fields(Options)]
     options = {
         name: Options(**{field: arguments[field] for field in fields})

@@ -1,0 +1,115 @@
+"""The backend of a table whose rows live on shards."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastemb._checks import Float32s, Int64s
+from fastemb._engine.backend import Backend, Change, Read
+from fastemb._engine.engine import Engine
+from fastemb._engine.rows import Rows
+from fastemb._engine.transfer import check_fit
+from fastemb.optim import Optimizer
+from fastemb.ray import _actor
+from fastemb.ray._actor import Operation
+from fastemb.ray._client import Client
+from fastemb.ray._routes import Split, deal_rows, merge_rows
+from fastemb.ray._sender import at_one_moment
+
+
+class Sharded(Backend):
+    """Refuses bad input before it is sent, unless every shard would refuse it alike."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self.client, self.name, self.options = client, name, client.options[name]
+        self.router = client.routers[name]
+
+    def look_up(self, reads: Sequence[Read], missing: str) -> list[Float32s]:
+        return self.client.start_lookup(reads, missing)()
+
+    def take_step(self, changes: Sequence[Change]) -> None:
+        self.client.step(changes)
+
+    @property
+    def step(self) -> int:
+        return int(min(self._ask(attrgetter("step"))))
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        optimizers: list[Optimizer | None] = self._ask(attrgetter("optimizer"))
+        return optimizers[0]
+
+    def set_optimizer(self, optimizer: Optimizer | None) -> None:
+        Engine(self.options, optimizer)  # refuses what could not even be sent
+        self._at_one_moment(methodcaller("set_optimizer", optimizer), changes=True)
+        self.router.is_one_by_one = False
+
+    def contains(self, keys: Int64s) -> NDArray[np.bool_]:
+        split = self._split(keys)
+        calls = [methodcaller("contains", own) for own in split.deal(keys)]
+        return split.undeal(self._ask_each(calls))
+
+    def keys(self) -> Int64s:
+        parts = self._at_one_moment(methodcaller("keys"))
+        return np.sort(np.concatenate(parts), kind="stable")  # merges the sorted runs
+
+    def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
+        return merge_rows(self._at_one_moment(methodcaller("retrieve", num_shards, shard_id, keys)))
+
+    def assign(self, keys: Int64s, values: Float32s) -> None:
+        split = self._split(keys)
+        self._change("assign", split.deal(keys), split.deal(values))
+
+    def load(self, rows: Rows) -> None:
+        schema = Engine(self.options, self.optimizer).schema
+        check_fit(rows, schema, self.options.admission is not None, self.router.grouper)
+        self._change("load", deal_rows(rows, len(self.client.shards)))
+
+    def remove(self, keys: Int64s) -> int:
+        return int(sum(self._change("remove", self._split(keys).deal(keys))))
+
+    def compact(self) -> None:
+        self.router.grouper.clear()
+        self._ask(methodcaller("compact"))
+
+    def size(self) -> int:
+        return int(sum(self._ask(methodcaller("size"))))
+
+    def stats(self) -> dict[str, int]:
+        return self.joined_stats(self._ask(methodcaller("stats")))
+
+    def joined_stats(self, parts: Sequence[Mapping[str, int]]) -> dict[str, int]:
+        """Shards see each key of a lookup once, and from every client, so those counts are ours."""
+        totals = {name: sum(part[name] for part in parts) for name in parts[0]}
+        return totals | {"step": min(part["step"] for part in parts)} | self.router.counted
+
+    def describe(self) -> str:
+        return f"dim {self.options.dim}, {self.options.dtype}, {self.client.describe()}"
+
+    def warm_up(self) -> None:
+        self.router.warm_up()  # first, since shards on this node share the cache
+        self._ask(_actor.warm_up)
+
+    def _split(self, keys: Int64s) -> Split:
+        return Split(keys, len(self.client.shards))
+
+    def _ask(self, function: Operation) -> list[Any]:
+        return self._ask_each([function] * len(self.client.shards))
+
+    def _ask_each(self, functions: Sequence[Operation]) -> list[Any]:
+        shards = self.client.shards
+        return shards.collect(
+            [shards.send(i, _actor.on_table, self.name, own) for i, own in enumerate(functions)]
+        )
+
+    def _at_one_moment(self, function: Operation, changes: bool = False) -> list[Any]:
+        shards = self.client.shards
+        return at_one_moment(shards, _actor.on_table, self.name, function, changes=changes)
+
+    def _change(self, method: str, *arguments: list[Any]) -> list[Any]:
+        """Call `method` on each shard with that shard's entry of each of `arguments`."""
+        payloads = [(self.name, methodcaller(method, *own)) for own in zip(*arguments, strict=True)]
+        return self.client.change(_actor.change_table, payloads, [self.name])

@@ -1,0 +1,164 @@
+"""A `Table` and a `Collection` over shards, and what they add to the local ones."""
+
+from __future__ import annotations  # keeps the signatures in help() readable
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from fastemb._checks import Float32s, check_choice, check_int, check_real
+from fastemb._tables.bags import Bags
+from fastemb._tables.collection import Collection
+from fastemb._tables.inputs import MISSING, as_batch
+from fastemb._tables.table import Table
+from fastemb.ray import _actor, _checkpoints
+from fastemb.ray._backend import Sharded
+from fastemb.ray._checkpoints import Subject
+from fastemb.ray._client import Client
+from fastemb.ray._inbox import MOST_RANKS, Rank
+from fastemb.ray._sender import at_one_moment, forget_senders
+
+Result = TypeVar("Result")
+
+
+class PendingLookup(Generic[Result]):
+    """A lookup on its way, as `prefetch` returns it."""
+
+    def __init__(self, finish: Callable[[], Result]) -> None:
+        self._finish: Callable[[], Result] | None = finish
+        self._lock = threading.Lock()
+
+    def result(self) -> Result:
+        """Wait for the rows and return what `lookup` would; the same object each time."""
+        with self._lock:
+            if self._finish is not None:
+                self._result = self._finish()
+                self._finish = None  # frees the shards' answers
+        return self._result
+
+
+class Handle:
+    """A copy or a pickle refers to the same shards."""
+
+    def __init__(self, client: Client, subject: Any) -> None:
+        self._client = client
+        self._subject: Subject = subject
+
+    @property
+    def num_shards(self) -> int:
+        """The number of actors that hold the rows."""
+        return len(self._client.shards)
+
+    def synchronous(self, *, rank: int, world_size: int, timeout: float = 300.0) -> Self:
+        """Return a handle to the same shards for one of `world_size` trainers that step together.
+
+        Its `apply_gradients` returns when every rank has called it and their gradients, summed in
+        rank order, have made one step. After `timeout` seconds it takes its gradients back and
+        raises a `TimeoutError` that names the missing ranks.
+        """
+        world_size = check_int("world_size", world_size, low=1, high=MOST_RANKS)
+        place = Rank(check_int("rank", rank, high=world_size - 1), world_size)
+        seconds, client = check_real("timeout", timeout, above=0, high=1e9), self._client
+        return type(self)(Client(client.shards, client.options, place, seconds), self._subject)
+
+    def close(self) -> None:
+        """Stop the shards and drop all their tables, for every copy of the handle."""
+        self._client.shards.close()
+        forget_senders(self._client.shards)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _save_checkpoint(self, path: Any, **options: Any) -> None:
+        _checkpoints.save(self._client.shards, self._subject, path, **options)
+
+    def _apply_delta(self, path: Any, *, optimizers: Iterable[type], **options: Any) -> None:
+        reading = {"optimizers": tuple(optimizers), **options}
+        _checkpoints.apply_delta(self._client.shards, self._subject, path, reading)
+
+
+class DistributedTable(Handle, Table):
+    """A `Table` whose rows live on Ray actors. It refuses `borrow`.
+
+    `distribute` and `load` make one. Sizes and totals are sums over the shards.
+    """
+
+    _backend: Sharded
+
+    def __init__(self, client: Client, name: str) -> None:
+        super().__init__(client, name)
+        self._backend = Sharded(client, name)
+
+    def prefetch(
+        self, ids: ArrayLike | Bags, /, *, missing: Literal["init", "zeros", "error"] = "init"
+    ) -> PendingLookup[Float32s]:
+        """Start a lookup and return at once.
+
+        Its rows have every change that returned before this call, and may miss any later one.
+        """
+        read = self._backend, as_batch("ids", ids), None, self.dim
+        finish = self._client.start_lookup([read], check_choice("missing", missing, MISSING))
+        return PendingLookup(lambda: finish()[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._client, self._subject)
+
+    def __repr__(self) -> str:
+        return f"<fastemb.ray.DistributedTable, {self._backend.describe()}>"
+
+
+class DistributedCollection(Handle, Collection):
+    """A `Collection` whose rows live on Ray actors. It refuses `borrow`.
+
+    `distribute` and `load` make one. Each shard holds a part of every table.
+    """
+
+    _tables: dict[str, DistributedTable]  # type: ignore[assignment]
+
+    def __init__(self, client: Client, features: dict[str, str]) -> None:
+        super().__init__(client, features)
+        self._features = features
+        self._tables = {name: DistributedTable(client, name) for name in client.options}
+
+    @property
+    def tables(self) -> Mapping[str, DistributedTable]:
+        """A handle to each table, by name."""
+        return MappingProxyType(self._tables)
+
+    def prefetch(self, batch: Mapping[str, ArrayLike | Bags]) -> PendingLookup[dict[str, Float32s]]:
+        """Start a lookup and return at once.
+
+        Its rows have every change that returned before this call, and may miss any later one.
+        """
+        finish, features = self._client.start_lookup(self._reads(batch), "init"), list(batch)
+        return PendingLookup(lambda: dict(zip(features, finish(), strict=True)))
+
+    def apply_gradients(
+        self,
+        batch: Mapping[str, ArrayLike | Bags],
+        grads: Mapping[str, ArrayLike],
+        *,
+        learning_rate: float | None = None,
+    ) -> None:
+        """As `Collection.apply_gradients`. It returns when every shard has taken the step."""
+        super().apply_gradients(batch, grads, learning_rate=learning_rate)
+        if not batch:  # the other ranks wait even for one that has no data
+            self._client.step([])
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """As `Collection.stats`."""
+        parts = at_one_moment(self._client.shards, _actor.stats)
+        return {
+            name: table._backend.joined_stats([part[name] for part in parts])
+            for name, table in self._tables.items()
+        }
+
+    def __repr__(self) -> str:
+        placement = self._client.describe()
+        return f"<fastemb.ray.DistributedCollection of {list(self._tables)}, {placement}>"
