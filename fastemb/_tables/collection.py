@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from fastemb._checks import Float32s, check_real
-from fastemb._engine.backend import Read
+from fastemb._engine.backend import InProcess, Read
 from fastemb._engine.locking import locked
 from fastemb._records.batch import Gradients
 from fastemb._tables.bags import Bags
@@ -213,6 +213,11 @@ def _check_distinct(tables: dict[str, Table]) -> None:
     owners: dict[int, str] = {}
     seeds: dict[int, list[str]] = {}
     for name, table in tables.items():
+        if not isinstance(table._backend, InProcess):
+            raise TypeError(
+                f"tables[{name!r}] must be a local Table, got {table!r}; make a Collection of "
+                "local tables, and distribute that"
+            )
         if (first := owners.setdefault(id(table), name)) != name:
             raise ValueError(
                 f"tables has one table as both {first!r} and {name!r}; share it through features="

@@ -12,6 +12,8 @@ from fastemb._engine.backend import Backend, Change, Read
 from fastemb._engine.engine import Engine
 from fastemb._engine.rows import Rows
 from fastemb._engine.transfer import check_fit
+from fastemb._search.neighbors import Neighbors, merge_neighbors
+from fastemb._search.search import Search
 from fastemb.optim import Optimizer
 from fastemb.ray import _actor
 from fastemb.ray._actor import Operation
@@ -58,6 +60,13 @@ class Sharded(Backend):
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         return merge_rows(self._at_one_moment(methodcaller("retrieve", num_shards, shard_id, keys)))
+
+    def top_k(self, search: Search) -> Neighbors:
+        searches = [search] * len(self.client.shards)
+        if search.among is not None:
+            parts = self._split(search.among).deal(search.among)
+            searches = [search._replace(among=own) for own in parts]
+        return merge_neighbors(self._ask_each([methodcaller("top_k", own) for own in searches]))
 
     def assign(self, keys: Int64s, values: Float32s) -> None:
         split = self._split(keys)

@@ -74,7 +74,7 @@ def _by_key(part: Gradients) -> tuple[Int64s, Float32s, Int64s]:
 
 
 class Lookup:
-    """The distinct keys of some batches. Shards' keys and rows are thought of as laid end to end."""
+    """The distinct keys of some batches. The shards' keys, and their rows, lie end to end."""
 
     def __init__(self, router: Router, batches: list[Batch]) -> None:
         self._router, self._batches = router, batches

@@ -123,7 +123,7 @@ def run_out_of_memory(shard, shard_id):
         raise MemoryError("no room")
 
     if shard.shard_id == shard_id:
-        shard.tables["table"]._store.reserve = refuse
+        shard.tables["table"]._backend.take_step = refuse
 
 
 def test_a_step_that_one_shard_misses_is_an_error_and_is_never_saved(cluster, tmp_path):

@@ -1,16 +1,19 @@
 """A handle does what the local object does, to the bit, and refuses what it refuses."""
 
 import copy
-import inspect
 import os
+import warnings
 
 import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import fastemb
 from fastemb import Bags, Collection, FastembError, Rows, Table, optim, policies, shard_of
-from fastemb.ray import DistributedCollection, DistributedTable, _actor, distribute
+from fastemb._tables import together
+from fastemb._tables.inputs import as_gradients
+from fastemb.ray import _actor, distribute
 from fastemb.ray._shards import Shards
 
 from . import criteo
@@ -18,6 +21,7 @@ from .twins import (
     POOL,
     TRAINED,
     Fussy,
+    Twins,
     as_sent,
     assert_same,
     assert_same_bits,
@@ -34,20 +38,6 @@ def node_and_threads(shard):
     import ray
 
     return ray.get_runtime_context().get_node_id(), numba.get_num_threads()
-
-
-@pytest.mark.parametrize(
-    ("local", "remote"), [(Table, DistributedTable), (Collection, DistributedCollection)]
-)
-def test_handles_have_the_local_methods_and_attributes(local, remote):
-    def parameters(method):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
-
-    for name, member in vars(local).items():
-        if isinstance(member, property):
-            assert (getattr(remote, name).fset is None) == (member.fset is None)
-        elif not name.startswith("_"):
-            assert parameters(getattr(remote, name)) == parameters(member)
 
 
 @pytest.mark.parametrize("num_shards", [1, 2, 3])
@@ -108,6 +98,7 @@ def test_a_batch_large_enough_for_threads_matches(twins):
     assert remote.remove(keys) == local.remove(keys)
 
 
+@pytest.mark.filterwarnings("ignore:a step left NaN")
 @pytest.mark.parametrize("size", [3e38, 1e-38, 1e-40])
 def test_sums_at_the_ends_of_float32_match(twins, size):
     local, remote = twins.table("tally")
@@ -122,6 +113,7 @@ def test_sums_at_the_ends_of_float32_match(twins, size):
     assert_same_bits(found, expected)
 
 
+@pytest.mark.filterwarnings("ignore:a step left NaN")
 def test_an_unchecked_table_takes_nan(twins):
     for twin in twins.table("unchecked"):
         twin.apply_gradients(POOL, LAST_IS_NAN)
@@ -138,6 +130,110 @@ def test_scalar_keys_and_out(twins):
     assert remote.lookup(POOL, out=out) is out
     assert_same_bits(out, local.lookup(POOL))
     remote.lookup([1])[:] = 0  # Ray's own arrays are read-only
+
+
+def test_options_membership_and_chosen_rows(twins):
+    train_both(twins, ["counted"], np.random.default_rng(4))
+    local, remote = twins.table("counted")
+    assert isinstance(remote, Table) and isinstance(twins.remote, Collection)
+    for option in "dim", "seed", "dtype", "initializer", "admission", "eviction", "check_finite":
+        assert getattr(remote, option) == getattr(local, option)
+    assert [key in remote for key in (local.keys()[0], 404)] == [True, False]
+    for keys in [*POOL[::2], *POOL[:9], 404], []:
+        for shard in {}, {"num_shards": 2, "shard_id": 1}:
+            assert_same_rows(
+                remote.retrieve(keys=keys, **shard), local.retrieve(keys=keys, **shard)
+            )
+
+
+def test_lookups_and_misses_are_counted_by_each_copy_as_a_local_table_does(twins):
+    copies, rng = Twins(*map(as_sent, twins)), np.random.default_rng(3)
+    for _ in range(4):
+        batch = {feature: random_ids(rng) for feature in ("plain", "also_plain", "counted")}
+        for twin in *copies, twins.remote:
+            twin.lookup(batch)
+            twin.tables["plain"].lookup([404, 1, 404, 405], missing="zeros")
+            twin.tables["plain"].contains(POOL)
+            with pytest.raises(KeyError, match="505"):
+                twin.tables["plain"].lookup([505, 404, 505], missing="error")
+    copies.local.lookup(batch), copies.remote.prefetch(batch).result()
+    found, expected = copies.remote.stats(), copies.local.stats()
+    assert (
+        list(found) == list(expected) and 0 < found["plain"]["misses"] < found["plain"]["lookups"]
+    )
+    for name, stats in expected.items():
+        assert found[name] == copies.remote.tables[name].stats()
+        assert list(found[name]) == list(stats)
+        for key in "rows", "step", "waiting", "admitted", "lookups", "misses":
+            assert found[name][key] == stats[key], (name, key)
+    assert as_sent(copies.remote).stats()["plain"]["lookups"] == 0
+
+
+def test_overflow_is_counted_and_warned_of_once_whichever_shards_have_it(twins):
+    keys = np.arange(700, 720)
+    for twin in twins.table("fragile"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for shard in range(3):
+                own = keys[shard_of(keys, 3) == shard]
+                twin.apply_gradients(own, np.full((len(own), 5), 2e19))
+        assert [(w.category, str(w.message)[:15]) for w in caught] == [
+            (RuntimeWarning, "a step left NaN")
+        ]
+        assert twin.stats()["overflowed"] == twin.remove(keys) == len(keys)
+
+
+def test_tables_step_together_at_their_own_rates_on_columns_of_one_matrix(twins):
+    grads = np.random.default_rng(0).normal(size=(len(POOL), 10)).astype(np.float32)
+    outs = [np.empty_like(grads), np.empty_like(grads)]
+    for twin, out in zip(twins, outs, strict=True):
+        tables = twin.tables["plain"], twin.tables["one_by_one"]
+        parts = [as_gradients("ids", POOL, "grads", own, 5) for own in np.hsplit(grads, 2)]
+        together.take_step([(tables[0], parts[:1], 0.5), (tables[1], parts[1:], None)])
+        together.look_up([(tables[0], POOL, out[:, :5]), (tables[1], POOL, out[:, 5:])])
+    assert_same_bits(*outs)
+    assert_same(twins.remote, twins.local)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine"])
+def test_top_k_has_the_order_and_ties_of_a_local_table(twins, metric):
+    (local, remote), rng = twins.table("searched"), np.random.default_rng(0)
+    for size in 0, 2, 40, len(POOL):
+        keys, values = rng.permutation(POOL)[:size], rng.integers(-1, 2, (size, 5))  # many ties
+        for twin in local, remote:
+            twin.remove(POOL)
+            twin.assign(keys, values)
+        queries = np.concatenate(
+            [rng.integers(-1, 2, (3, 5)), rng.normal(size=(2, 5)), 0 * ONES[:1]]
+        )
+        exclude = Bags.from_lengths(rng.choice(POOL, 30), [0, 10, 5, 5, 1, 9])
+        among = rng.choice([*POOL, 404], 25)
+        for k, options in [
+            (0, {}),
+            (1, {}),
+            (7, {"exclude": exclude}),
+            (100, {}),
+            (7, {"among": among, "exclude": exclude}),
+            (3, {"among": []}),
+        ]:
+            found, expected = (
+                t.top_k(queries, k, metric=metric, **options) for t in (remote, local)
+            )
+            assert_array_equal(found.keys, expected.keys, strict=True)
+            assert_array_equal(found.counts, expected.counts, strict=True)
+            assert_same_bits(found.scores, expected.scores)
+
+
+def test_what_needs_local_tables_refuses_a_handle(twins):
+    model, table = twins.remote, twins.remote.tables["plain"]
+    for borrow in lambda: table.borrow([1]), lambda: model.borrow({"plain": [1]}):
+        with pytest.raises(FastembError, match="use lookup and apply_gradients"):
+            borrow()
+    with pytest.raises(TypeError, match=r"tables\['b'\] must be a local Table"):
+        Collection({"a": Table(1), "b": table})
+    for handle in model, table:
+        with pytest.raises(TypeError, match=r"source must be a local .* fastemb.ray.load"):
+            distribute(handle, num_shards=1)
 
 
 def test_retrieve_and_load_use_their_own_number_of_shards(twins):
@@ -178,7 +274,7 @@ def test_each_shard_gets_one_call_a_verb_with_each_key_once(twins, monkeypatch):
         own, asked, pieces = (
             POOL[shard_of(POOL, 3) == shard],
             sent[shard][2],
-            sent[3 + shard][-1][0],
+            sent[3 + shard][-1],
         )
         assert sorted(asked["plain"]) == sorted(pieces["plain"].keys) == sorted(own)
         assert pieces["plain"].grads.tolist() == [[2] * 5] * len(own)
@@ -234,6 +330,10 @@ BAD_CALLS = {
     ),
     "optimizer": lambda m: setattr(m.tables["plain"], "optimizer", "adam"),
     "assign nan": lambda m: m.tables["plain"].assign(POOL, LAST_IS_NAN),
+    "nan in some columns": lambda m: m.tables["plain"].apply_gradients(
+        POOL, np.tile(LAST_IS_NAN, 2).astype(np.float32)[:, :5]
+    ),
+    "queries": lambda m: m.tables["plain"].top_k(ONES[:, :4], 1),
     "remove text": lambda m: m.tables["plain"].remove(["1"]),
     "retrieve": lambda m: m.tables["plain"].retrieve(num_shards=2, shard_id=2),
     "load repeats": lambda m: m.tables["plain"].load(Rows(keys=[*POOL[1:], 5], values=ONES)),

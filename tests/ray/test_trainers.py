@@ -1,5 +1,6 @@
 """Several trainers on the same shards."""
 
+import gc
 import threading
 import time
 from functools import partial
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastemb
 from fastemb.ray import distribute
+from fastemb.ray._client import Client
 from fastemb.ray._shards import Shards
 
 from . import criteo
@@ -104,6 +106,43 @@ def test_ranks_must_agree_on_the_rate(twins):
     for future in together(*calls):
         with pytest.raises(ValueError, match=r"same on every rank, got \[0.0, 1.0\]"):
             future.result()
+    assert_same(remote, local)
+
+
+def test_more_ranks_than_ray_lets_an_actor_wait_for_by_default(twins):
+    (local, remote), world_size = twins.table("tally"), 1100
+    ranks = [
+        remote.synchronous(rank=rank, world_size=world_size, timeout=120)
+        for rank in range(world_size)
+    ]
+    for future in together(*[partial(rank.apply_gradients, [6000], ONES[:1]) for rank in ranks]):
+        future.result()
+    local.apply_gradients([6000], world_size * ONES[:1])
+    assert_same(remote, local)
+
+
+def senders_known(shard):
+    return len(shard.inbox._clock)
+
+
+def test_shards_remember_nothing_of_a_handle_that_each_task_unpickles(twins):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Worker:
+        def step(self, table):
+            table.apply_gradients([7000], ONES[:1])
+            table.synchronous(rank=0, world_size=1).apply_gradients([7000], ONES[:1])
+            gc.collect()
+            return sum(type(found) is Client for found in gc.get_objects())
+
+    (local, remote), worker = twins.table("tally"), Worker.remote()
+    clients = ray.get(worker.step.remote(remote))
+    senders = remote._client.shards.call_all(senders_known)
+    assert [ray.get(worker.step.remote(remote)) for _ in range(5)] == [clients] * 5
+    assert remote._client.shards.call_all(senders_known) == senders
+    for _ in range(12):
+        local.apply_gradients([7000], ONES[:1])
     assert_same(remote, local)
 
 

@@ -42,6 +42,8 @@ def zoo():
         "half": {"optimizer": adagrad, "dtype": "bfloat16"},
         "unchecked": {"optimizer": adagrad, "check_finite": False},
         "frozen": {},
+        "searched": {},
+        "fragile": {"optimizer": adagrad},
         "tally": {"optimizer": optim.SGD(1.0), "initializer": init.Constant(0)},
     }
     tables = {name: Table(5, seed=i, **own) for i, (name, own) in enumerate(options.items())}
