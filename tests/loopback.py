@@ -4,7 +4,7 @@
 
 Left alone, Ray probes a public DNS server, asks cloud metadata services and reports usage. The
 settings that stop this are Ray's internals, so a network namespace backs them up where the system
-grants one.
+grants one. AWS clients ask the metadata service too, unless they have keys and a region.
 """
 
 import os
@@ -50,19 +50,25 @@ def _bring_up_loopback():
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, request)
 
 
-def _environment(home, report_port):
+def _environment(home, closed_port):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name != "RAY_ADDRESS" and not name.lower().endswith("_proxy")
+        if not name.startswith(("RAY_ADDRESS", "AWS_", "FSSPEC_"))
+        and not name.lower().endswith("_proxy")
     }
     return kept | {
         "HOME": str(home),
         "RAY_TMPDIR": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{report_port}/",
+        "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{closed_port}/",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed_port}",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")])),
@@ -79,7 +85,7 @@ def main(command):
         mode = "settings"
     signal.signal(signal.SIGINT, lambda *_: None)  # the command gets Ctrl-C too, and stops Ray
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, socket.socket() as stub:
-        stub.bind(("127.0.0.1", 0))  # ours, and it refuses every report
+        stub.bind(("127.0.0.1", 0))  # ours, and it refuses every connection
         environment = _environment(Path(home), stub.getsockname()[1]) | {MODE: mode}
         return subprocess.run(command, env=environment).returncode
 

@@ -25,7 +25,19 @@ Result = TypeVar("Result")
 
 
 class PendingLookup(Generic[Result]):
-    """A lookup on its way, as `prefetch` returns it."""
+    """A lookup on its way, as `prefetch` returns it.
+
+    Parameters
+    ----------
+    finish : callable
+        Waits for the rows and returns them.
+
+    Examples
+    --------
+    >>> pending = PendingLookup(lambda: [1.0])
+    >>> pending.result() is pending.result()
+    True
+    """
 
     def __init__(self, finish: Callable[[], Result]) -> None:
         self._finish: Callable[[], Result] | None = finish
@@ -56,8 +68,31 @@ class Handle:
         """Return a handle to the same shards for one of `world_size` trainers that step together.
 
         Its `apply_gradients` returns when every rank has called it and their gradients, summed in
-        rank order, have made one step. After `timeout` seconds it takes its gradients back and
-        raises a `TimeoutError` that names the missing ranks.
+        rank order, have made one step.
+
+        Parameters
+        ----------
+        rank : int
+            From 0 up to `world_size`.
+        world_size : int
+            At most 65,536.
+        timeout : float
+            After so many seconds a step takes its gradients back, and raises a `TimeoutError` that
+            names the missing ranks.
+
+        Examples
+        --------
+        After ``ray.init()``:
+
+        >>> import fastemb.ray
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> def train(rank):
+        ...     table.synchronous(rank=rank, world_size=2).apply_gradients([rank], [[1]])
+        >>> empty = fastemb.Table(1, optimizer=fastemb.optim.SGD(0.1))
+        >>> with fastemb.ray.distribute(empty, num_shards=1) as table:
+        ...     _ = list(ThreadPoolExecutor(2).map(train, range(2)))
+        ...     len(table), table.step
+        (2, 1)
         """
         world_size = check_int("world_size", world_size, low=1, high=MOST_RANKS)
         place = Rank(check_int("rank", rank, high=world_size - 1), world_size)
@@ -65,7 +100,10 @@ class Handle:
         return type(self)(Client(client.shards, client.options, place, seconds), self._subject)
 
     def close(self) -> None:
-        """Stop the shards and drop all their tables, for every copy of the handle."""
+        """Stop the shards and drop all their tables, for every copy of the handle.
+
+        Leaving a ``with`` block does the same, as in the example of `distribute`.
+        """
         self._client.shards.close()
         forget_senders(self._client.shards)
 
@@ -101,6 +139,21 @@ class DistributedTable(Handle, Table):
         """Start a lookup and return at once.
 
         Its rows have every change that returned before this call, and may miss any later one.
+
+        Parameters
+        ----------
+        ids, missing
+            As for `Table.lookup`.
+
+        Examples
+        --------
+        After ``ray.init()``:
+
+        >>> import fastemb.ray
+        >>> with fastemb.ray.distribute(fastemb.Table(4), num_shards=1) as table:
+        ...     pending = table.prefetch([7, 8])
+        ...     pending.result().shape
+        (2, 4)
         """
         read = self._backend, as_batch("ids", ids), None, self.dim
         finish = self._client.start_lookup([read], check_choice("missing", missing, MISSING))
@@ -119,7 +172,7 @@ class DistributedCollection(Handle, Collection):
     `distribute` and `load` make one. Each shard holds a part of every table.
     """
 
-    _tables: dict[str, DistributedTable]  # type: ignore[assignment]
+    _tables: dict[str, DistributedTable]
 
     def __init__(self, client: Client, features: dict[str, str]) -> None:
         super().__init__(client, features)
@@ -135,6 +188,21 @@ class DistributedCollection(Handle, Collection):
         """Start a lookup and return at once.
 
         Its rows have every change that returned before this call, and may miss any later one.
+
+        Parameters
+        ----------
+        batch : mapping of feature name to ids or Bags
+
+        Examples
+        --------
+        After ``ray.init()``:
+
+        >>> import fastemb.ray
+        >>> empty = fastemb.Collection({"users": fastemb.Table(4)})
+        >>> with fastemb.ray.distribute(empty, num_shards=1) as model:
+        ...     pending = model.prefetch({"users": [7, 8]})
+        ...     pending.result()["users"].shape
+        (2, 4)
         """
         finish, features = self._client.start_lookup(self._reads(batch), "init"), list(batch)
         return PendingLookup(lambda: dict(zip(features, finish(), strict=True)))

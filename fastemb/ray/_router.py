@@ -43,16 +43,14 @@ class Router:
             is_known_finite = part.values.flags.c_contiguous and is_finite(part.values)
             if part.occurrences is None and not is_known_finite:
                 require_finite(part.name, part.values, " Nothing was changed.")
-        if self.is_one_by_one:
-            keys, grads, occurrences = map(np.concatenate, zip(*map(_by_key, parts), strict=True))
-        else:
+        if is_summed := not self.is_one_by_one:
             keys, grads, occurrences = self.grouper.sum_by_key(parts, self.options.dim)
+        else:
+            keys, grads, occurrences = map(np.concatenate, zip(*map(_by_key, parts), strict=True))
         split = Split(keys, self.num_shards)
         arrays = keys, grads, occurrences if self.options.has_counters else None
-        return [
-            Piece(parts[0].name, *own, is_summed=not self.is_one_by_one, rate=learning_rate)
-            for own in zip(*map(split.deal, arrays), strict=True)
-        ]
+        shares = zip(*map(split.deal, arrays), strict=True)
+        return [Piece(parts[0].name, k, g, n, is_summed, learning_rate) for k, g, n in shares]
 
     def warm_up(self) -> None:
         dim, batch = self.options.dim, Batch(np.zeros(1, np.int64), (1,))

@@ -25,7 +25,10 @@ _OWN_OPTIONS = {
 
 
 class ShardError(FastembError):
-    """A shard is dead, unreachable or out of step with the others. The message names it."""
+    """A shard is dead, unreachable or out of step with the others. The message names it.
+
+    Close the handle, and open the last checkpoint with `load`.
+    """
 
 
 def running_ray() -> Any:

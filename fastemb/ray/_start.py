@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from fastemb import _checkpoint
 from fastemb._checkpoint import ONLY_TABLE, take_apart
+from fastemb._checkpoint.live.serving_table import ServingTable
 from fastemb._engine.engine import Engine
 from fastemb._engine.locking import locked
 from fastemb._engine.options import Options
@@ -54,6 +55,20 @@ def distribute(  # type: ignore[misc]
         spread over the nodes.
     start_timeout : float
         Seconds to wait for Ray to place them.
+
+    Returns
+    -------
+    DistributedTable or DistributedCollection
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import fastemb.ray
+    >>> with fastemb.ray.distribute(fastemb.Table(2), num_shards=1) as table:
+    ...     table.assign([7], [[1, 2]])
+    ...     table.lookup(7).tolist()
+    [1.0, 2.0]
     """
     if not isinstance(source, Table | Collection):
         raise TypeError(f"source must be a Table or a Collection, got {type(source).__name__}")
@@ -63,6 +78,11 @@ def distribute(  # type: ignore[misc]
             "the number of shards, save it and open that with fastemb.ray.load"
         )
     tables, features = take_apart(source)
+    if any(isinstance(table, ServingTable) for table in tables.values()):
+        raise ValueError(
+            "source is from a serving checkpoint, whose rows a table for training may not hold "
+            "exactly; open that checkpoint with fastemb.ray.load"
+        )
     shards = Shards.start(num_shards, num_cpus, actor_options, start_timeout)
 
     def copy_all() -> None:
@@ -102,7 +122,32 @@ def load(
 ) -> DistributedTable | DistributedCollection:
     """Restore any checkpoint or delta onto `num_shards` Ray actors, which each read their own rows.
 
-    `optimizers` is as for `fastemb.load`, and the other options are those of `distribute`.
+    Parameters
+    ----------
+    path : path or URL
+        Every shard must be able to read it.
+    num_shards : int
+        It need not be the number that saved the checkpoint.
+    optimizers, storage_options
+        As for `fastemb.load`.
+    num_cpus, actor_options, start_timeout
+        As for `distribute`.
+
+    Returns
+    -------
+    DistributedTable or DistributedCollection
+        Whichever was saved. That of a serving checkpoint is read-only.
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import tempfile, fastemb.ray
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fastemb.save(fastemb.Table(2), folder)
+    ...     with fastemb.ray.load(folder, num_shards=1) as table:
+    ...         table.dim
+    2
     """
     reading = {"optimizers": tuple(optimizers), "storage_options": storage_options}
     found = _checkpoint.describe(path, **reading)

@@ -3,17 +3,27 @@
 import os
 import signal
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 
 import fastemb
-from fastemb import CheckpointError
+from fastemb import CheckpointError, FastembError
 from fastemb.ray import DistributedTable, ShardError, distribute, load
 
 from . import criteo
-from .twins import POOL, TRAINED, Twins, as_sent, assert_same, together, train_both
+from .twins import (
+    POOL,
+    TRAINED,
+    Twins,
+    as_sent,
+    assert_same,
+    assert_same_bits,
+    together,
+    train_both,
+)
 
 
 def test_checkpoints_and_deltas_move_between_shard_counts(twins, tmp_path, monkeypatch):
@@ -61,6 +71,102 @@ def test_a_local_table_s_checkpoint_loads_and_a_damaged_delta_changes_no_shard(c
         file.write_bytes(whole)
         fastemb.apply_delta(served, tmp_path / "delta")
         assert_same(served, trained)
+
+
+@pytest.mark.parametrize("serving", ["float32", "bfloat16", "float16", "int8", "int4"])
+def test_a_serving_chain_equals_a_local_one_beside_an_ordinary_chain(twins, tmp_path, serving):
+    rng, base = np.random.default_rng(0), None
+    for link in "012":
+        train_both(twins, TRAINED, rng, steps=1)
+        gone = rng.choice(POOL, 9)
+        for name, twin in twins._asdict().items():
+            twin.tables["plain"].remove(gone)
+            for kind, form in ("serving", serving), ("ordinary", None):
+                folder = tmp_path / name / kind
+                fastemb.save(twin, folder / link, base=base and folder / base, serving=form)
+        base = link
+    expected = fastemb.load(tmp_path / "local/serving/2")
+    follower = fastemb.load(tmp_path / "remote/serving/1")
+    fastemb.apply_delta(follower, tmp_path / "remote/serving/2")
+    assert_same(follower, expected)
+    assert_same(fastemb.load(tmp_path / "remote/serving/2", mmap=True), expected)
+    assert_same(fastemb.load(tmp_path / "remote/ordinary/2"), twins.local)
+
+
+@pytest.fixture
+def s3(cluster):
+    """The options that lead to an S3 server with one bucket. Nothing else does."""
+    fsspec, _ = pytest.importorskip("fsspec"), pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+        fsspec.filesystem("s3", **options).mkdir("bucket")
+        yield {"storage_options": options}
+    finally:
+        server.stop()
+
+
+def test_shards_publish_to_an_object_store_and_a_sharded_replica_follows(twins, s3):
+    (local, trainer), rng = twins.table("half"), np.random.default_rng(0)
+    train_both(twins, ["half"], rng)
+    fastemb.save(trainer, "s3://bucket/full", **s3)
+    fastemb.save(trainer, "s3://bucket/0", serving="int8", **s3)
+    with load("s3://bucket/0", num_shards=2, **s3) as replica:
+        train_both(twins, ["half"], rng)
+        assert trainer.remove(POOL[:9]) == local.remove(POOL[:9]) > 0
+        fastemb.save(trainer, "s3://bucket/delta", base="s3://bucket/full", **s3)
+        assert_same(fastemb.load("s3://bucket/delta", **s3), local)
+        fastemb.save(trainer, "s3://bucket/1", base="s3://bucket/0", serving="int8", **s3)
+        fastemb.apply_delta(replica, "s3://bucket/1", **s3)
+        expected, queries = fastemb.load("s3://bucket/1", **s3), rng.normal(size=(2, 5))
+        assert_same(replica, expected)
+        assert_same_bits(replica.lookup(POOL), expected.lookup(POOL))
+        assert_same_bits(replica.top_k(queries, 4).scores, expected.top_k(queries, 4).scores)
+        for change in partial(replica.apply_gradients, [1, 2], queries), replica.compact:
+            with pytest.raises(FastembError, match="read-only"):
+                change()
+    with pytest.raises(ValueError, match=r"serving checkpoint.*fastemb\.ray\.load"):
+        distribute(expected, num_shards=1)
+
+
+def test_a_save_that_one_shard_or_the_store_refuses_leaves_nothing(twins, tmp_path):
+    table = twins.remote.tables["unchecked"]
+    table.assign([1, 2, 3], [[1] * 5, [np.nan] * 5, [1] * 5])
+    with pytest.raises((ValueError, CheckpointError), match=r"key 2\b"):
+        fastemb.save(table, tmp_path / "nan", serving="int8")
+    table.remove([1, 2, 3])
+    assert list(tmp_path.iterdir()) == []
+    pytest.importorskip("fsspec")
+    with pytest.raises(CheckpointError, match="every shard must save to the same"):
+        fastemb.save(table, "memory://one-for-each-process")
+
+
+@dataclass(frozen=True)
+class Custom(fastemb.optim.Adagrad):
+    pass
+
+
+def is_ready_to_step(shard):
+    return shard.tables["table"]._backend.compiled_below > 0
+
+
+def test_a_table_mapped_without_its_optimizer_is_distributed_without_it(cluster, tmp_path):
+    local, ones = fastemb.Table(5, optimizer=Custom(0.1)), np.ones((len(POOL), 5))
+    local.apply_gradients(POOL, ones)
+    fastemb.save(local, tmp_path / "full")
+    with distribute(fastemb.load(tmp_path / "full", mmap=True), num_shards=1) as table:
+        with pytest.raises(FastembError, match="no optimizer"):
+            table.apply_gradients(POOL, ones)
+        local.optimizer = None
+        assert_same(table, local)
+
+        local.optimizer = table.optimizer = fastemb.optim.Adagrad(0.1)
+        shards, before = table._client.shards, table.stats()
+        assert shards.call_all(is_ready_to_step) == [False]
+        fastemb.warmup(table)
+        assert shards.call_all(is_ready_to_step) == [True] and table.stats() == before
+        assert_same(table, local)
 
 
 def test_a_missing_checkpoint_is_refused_before_ray_is_needed(tmp_path):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import fastemb
 from fastemb import Bags, Collection, FastembError, Rows, Table, optim, policies, shard_of
 from fastemb._tables import together
 from fastemb._tables.inputs import as_gradients

@@ -1,5 +1,7 @@
 """The manual's page, the example and the benchmark run."""
 
+import doctest
+import operator
 import re
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import sys
 import pytest
 
 import fastemb
+import fastemb.ray
 from benchmarks import cluster as benchmark
 from tests.loopback import ROOT
 from tests.test_docs import run_page
@@ -21,6 +24,21 @@ def joins_the_cluster(cluster, monkeypatch):
 def test_every_block_of_the_page_runs(joins_the_cluster, tmp_path):
     run_page((ROOT / "docs" / "ray.md").read_text(), tmp_path)
     assert fastemb.load(tmp_path / "work" / "clicks").tables["users"].step > 0
+
+
+def test_the_examples_in_docstrings(cluster):
+    runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
+    for name in [*fastemb.ray.__all__, "_handles.Handle"]:
+        public = operator.attrgetter(name)(fastemb.ray)
+        for test in finder.find(public, module=False, globs=dict(vars(fastemb.ray))):
+            runner.run(test)
+    assert runner.tries and not runner.failures
+
+
+def test_no_trainer_task_is_run_again():
+    for path in ROOT / "docs" / "ray.md", ROOT / "examples" / "ray_ddp.py":
+        tasks = re.findall(r"^@ray\.remote.*", path.read_text(), re.MULTILINE)
+        assert tasks and all("max_retries=0" in task for task in tasks)
 
 
 def test_the_example_trains_with_distributed_data_parallel(joins_the_cluster, tmp_path):
