@@ -9,7 +9,7 @@ from ._targets import tracked
 
 _DIM = 16
 _FIRST_ROWS = 1_000_000
-_LAST_ROWS = 1_100_000 if SMALL else 4_500_000  # two doublings, so every load factor is seen
+_LAST_ROWS = 1_100_000 if SMALL else 4_500_000  # several growths, so every load factor is seen
 
 
 class _Reading(NamedTuple):
@@ -46,7 +46,7 @@ class Footprint(Benchmark):
         slots = table.optimizer.slots()
         self.record_bytes = 4 * (_DIM + sum(slot.width or _DIM for slot in slots))
 
-    @tracked("bytes a row beyond rows and slots", at_most=48)
+    @tracked("bytes a row beyond rows and slots", at_most=28)
     def track_overhead(self, optimizer: str) -> float:
         return max(seen.resident / seen.rows for seen in self.readings) - self.record_bytes
 

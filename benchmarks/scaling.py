@@ -1,19 +1,17 @@
 """How a step uses more threads."""
 
+import contextlib
+import importlib.util
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import numba
 
-from fastemb._kernels import loops
-from fastemb._kernels.launch import Kernel
-from fastemb._kernels.loops import run_task
-
 from ._data import BATCHES, DISTRIBUTIONS
-from ._processes import call_in_child
-from ._steps import Benchmark, Steps, median_ratio, require, resident_steps, sweep, threads
+from ._steps import ROWS, SMALL, Benchmark, Steps, filled_table, median_ratio, require, resident_batches, resident_steps, sweep, threads
 from ._targets import tracked
 
 
@@ -35,61 +33,60 @@ class SerialShare(Benchmark):
     params = (sweep(*DISTRIBUTIONS, "one key"), sweep(16, 128), sweep(1, 16))
     param_names = ("keys", "dim", "bag")
 
+    def setup(self, keys: str, dim: int, bag: int) -> None:
+        require(numba.config.NUMBA_NUM_THREADS >= 2, "needs two cores")
+        require(importlib.util.find_spec("fastemb._jit"), "this commit does not time its phases")
+
     @tracked("% of a step", at_most=3)
-    def track_longest_phase(self, keys: str, dim: int, bag: int) -> float:
-        """The longest stretch that no second thread could share, in a step planned for 32.
+    def track_outside_shared_phases(self, keys: str, dim: int, bag: int) -> float:
+        """The part of a step's time on one thread that more threads could not shorten."""
+        from fastemb._jit.crew import pool
 
-        It is the longest task of any kernel, or all the time spent outside kernels.
-        """
-        return 100 * call_in_child(_serial_share, keys, dim, bag, NUMBA_NUM_THREADS="32")
-
-
-def _last_task(
-    relay: int, body: int, arguments: int, tasks: int, threads: int, flush: bool
-) -> None:
-    if tasks:
-        run_task(relay, body, arguments, tasks - 1, 0)
+        steps = resident_steps(dim, keys, bag)
+        alone, shares = threads(1)(steps.mean)(2 * BATCHES), []
+        for _ in range(2 * BATCHES):
+            pool.shared = pool.resting_until = 0
+            shares.append((steps() - pool.shared / 1e9) / alone)
+        return 100 * statistics.median(shares)
 
 
-class _TaskTimer:
-    """Makes every kernel run its tasks one by one, which takes the private launcher."""
-
-    def __init__(self) -> None:
-        loops.serial = _last_task
-        self._tasks: list[float] = []
-        self._launches: list[float] = []
-        compile_kernel = Kernel._build
-
-        def build(kernel: Kernel, parallel: bool, arguments: tuple) -> Callable[..., None]:
-            kernel._builds[:] = [self._one_by_one(compile_kernel(kernel, False, arguments))] * 2
-            return kernel._builds[parallel]
-
-        Kernel._build = build
-
-    def _one_by_one(self, run_last: Callable[..., None]) -> Callable[..., None]:
-        def timed(*arguments: Any) -> float:
-            start = time.perf_counter()
-            run_last(*arguments)
-            return time.perf_counter() - start
-
-        def launch(tasks: int, *arguments: Any) -> None:
-            start = time.perf_counter()
-            first_call, idle_call = timed(0, *arguments), timed(0, *arguments)
-            self._tasks += [timed(task + 1, *arguments) - idle_call for task in range(tasks)]
-            # A real launch pays for one call, outside the kernel.
-            self._launches.append(time.perf_counter() - start - first_call)
-
-        return launch
-
-    def longest_share(self, steps: Steps) -> float:
-        self._tasks, self._launches = [], []
-        outside_kernels = steps() - sum(self._launches)
-        phases = [outside_kernels, *self._tasks]
-        return max(phases) / sum(phases)
+@contextlib.contextmanager
+def _spinning(count: int) -> Iterator[None]:
+    """Keep other processes busy. They stop by themselves if this one is killed."""
+    code = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10000))"
+    others = [subprocess.Popen([sys.executable, "-S", "-c", code]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
 
 
-def _serial_share(keys: str, dim: int, bag: int) -> float:
-    timer = _TaskTimer()
-    steps = resident_steps(dim, keys, bag)
-    steps.mean(2)
-    return statistics.median(timer.longest_share(steps) for _ in range(2 * BATCHES))
+class BusyMachine(Benchmark):
+    """Other processes hold cores, as a DataLoader's workers or a neighbour would."""
+
+    params = (sweep(1, 2, 4), sweep(2048, 8192, 32_768, 131_072))
+    param_names = ("others", "keys")
+
+    def setup(self, others: int, keys: int) -> None:
+        require(numba.config.NUMBA_NUM_THREADS >= 2, "needs two cores")
+
+    @tracked("x one thread", at_most=1.2)
+    def track_default_threads(self, others: int, keys: int) -> float:
+        """Mean times, since the harm comes in rare, long waits."""
+        rows = ROWS // 4
+        steps = Steps(filled_table(64, rows=rows), resident_batches("zipf", rows)[:, :keys].copy())
+
+        def mean() -> float:
+            start, count = time.perf_counter(), 0
+            while time.perf_counter() < start + (0.02 if SMALL else 0.3):
+                steps()
+                count += 1
+            return (time.perf_counter() - start) / count
+
+        mean()
+        with _spinning(others):
+            times = [(mean(), threads(1)(mean)()) for _ in range(1 if SMALL else 6)]
+        default, alone = map(statistics.harmonic_mean, zip(*times, strict=True))
+        return default / alone

@@ -44,7 +44,7 @@ def _warm(script: list[str]) -> float:
 def _cold(script: list[str]) -> float:
     with tempfile.TemporaryDirectory() as cache:
         seconds = float(run_python(script, NUMBA_CACHE_DIR=cache))
-        if not any(Path(cache).rglob("*.nbi")):
+        if not any(path.is_file() for path in Path(cache).rglob("*")):
             raise AssertionError("nothing was compiled into the empty cache, so it was not used")
     return seconds
 

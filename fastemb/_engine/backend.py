@@ -13,9 +13,10 @@ from fastemb._engine.locking import locked
 from fastemb._engine.options import Options
 from fastemb._engine.rows import Rows
 from fastemb._errors import FastembError, absent_key_error
+from fastemb._jit import threads_for
 from fastemb._memory.buffers import Buffers
 from fastemb._records.batch import Batch, Gradients
-from fastemb._records.reading import Reader, read
+from fastemb._records.reading import Reader, look_up_features
 from fastemb._records.schema import ABSENT
 from fastemb._search.neighbors import Neighbors
 from fastemb._search.search import Pieces, Search, find_neighbors, pieces_among
@@ -111,7 +112,7 @@ class InProcess(Backend):
         self.is_stale_copy: Any = None  # in a forked child: a test of whether the rows have changed
 
     def look_up(self, reads: Sequence[Read], missing: str) -> list[Float32s]:
-        return locked([backend for backend, *_ in reads], False, _look_up, reads, missing)
+        return locked(reads, False, _look_up, reads, missing)
 
     def contains(self, keys: Int64s) -> NDArray[np.bool_]:
         return locked([self], False, self.reader.finder.rows_of, keys) != ABSENT
@@ -147,19 +148,20 @@ class InProcess(Backend):
 
 
 def _look_up(reads: Sequence[Read], missing: str) -> list[Float32s]:
-    native, results = [], []
+    packed, results, work, is_copy = [], [], 0, False
     for backend, batch, out, pitch in reads:
         reader = backend.reader
         if missing == "error":
             _require_present(reader, batch.keys.reshape(-1))
         if out is None:
-            out = backend.buffers.empty((*batch.shape, pitch), np.float32)
-        native.append((reader, batch, out, pitch))
+            out = backend.buffers.rows(batch.shape, pitch)
+        packed.append(reader.feature(batch, out, pitch, missing == "zeros"))
         results.append(out)
-    read(native, missing == "zeros")
-    for backend, _, _, _ in reads:
-        if backend.is_stale_copy:
-            backend.require_intact()
+        work += batch.size * reader.lines_a_key
+        is_copy = is_copy or backend.is_stale_copy
+    look_up_features.on_structs(threads_for(work), b"".join(packed), len(packed))
+    for backend, *_ in reads if is_copy else ():
+        backend.require_intact()
     return results
 
 

@@ -232,7 +232,7 @@ class Engine(InProcess):
             section.aside = None
 
     def take_step(self, changes: Sequence[Change]) -> None:
-        locked([engine for engine, *_ in changes], True, step_with_gradients, changes)
+        locked(changes, True, step_with_gradients, changes)
 
     def assign(self, keys: Int64s, values: Float32s) -> None:
         distinct = self.grouper.distinct(keys)
@@ -387,7 +387,7 @@ class Engine(InProcess):
             self.prepare_rule(None)
             for keys in (0, MAX_BATCH):
                 self.compile_step(keys)
-            take_steps.on_structs  # noqa: B018
+            take_steps.symbol()
             self.rows.index.compile_growth()
 
     def grow_workspace(self, keys: int) -> None:

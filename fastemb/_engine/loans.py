@@ -17,7 +17,7 @@ from fastemb._errors import FastembError
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.joining import is_finite
 from fastemb._jit import threads_for, work_of
-from fastemb._records.batch import pack_feature
+from fastemb._records.batch import bare_feature
 from fastemb._records.first_values import first_values_kernel
 
 _PART = 512  # rows
@@ -116,7 +116,7 @@ def give_back(loans: Sequence[Loan]) -> None:
             loan.engine.compile_limits()
         steps, work = [(loan.engine, loan.step) for loan in loans], sum(loan.work for loan in loans)
         features = b"".join(
-            pack_feature(loan.step.address, 0, len(loan.keys), *[0] * 9, 1) for loan in loans
+            bare_feature(loan.step.address, loan.keys) for loan in loans
         )
         status = take_steps.on_structs(threads_for(work), features, len(loans))
         training.provide(steps, features, work, status)

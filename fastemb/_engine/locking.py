@@ -56,7 +56,7 @@ class _Waiter(NamedTuple):
 def locked(
     tables: Sequence[object], writes: bool, action: Callable[..., _Result], *arguments: Any
 ) -> _Result:
-    """Run `action` with these tables locked."""
+    """Run `action` with these tables locked. A tuple stands for its first item."""
     ticket, entry = Lock(), (tables, writes, get_ident())
     ticket.acquire()
     try:
@@ -80,9 +80,11 @@ def locked(
 def _conflicts(one: _Entry, other: _Entry) -> bool:
     if not (one[1] or other[1]):
         return False
-    return (
-        one[0] is None or other[0] is None or not {*map(id, one[0])}.isdisjoint(map(id, other[0]))
-    )
+    return one[0] is None or other[0] is None or not _ids(one[0]).isdisjoint(_ids(other[0]))
+
+
+def _ids(tables: Sequence[Any]) -> set[int]:
+    return {id(table[0] if type(table) is tuple else table) for table in tables}
 
 
 def _wait_for_earlier(ticket: Any, entry: _Entry) -> None:

@@ -36,7 +36,7 @@ def step_with_gradients(changes: Sequence[Change]) -> None:
             engine.prepare_rule(learning_rate)
         count, training = 0, engine.training
         for part in parts:
-            count += part.batch.keys.size
+            count += part.batch.size
             packed.append(part.packed(training.address, len(parts)))
         if count >= engine.compiled_below:
             engine.compile_step(count)

@@ -29,7 +29,7 @@ from fastemb._jit import (
 from fastemb._jit.cpu import FLUSHING_MODE, set_float_mode
 from fastemb._memory.buffers import Buffers
 from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
-from fastemb._records.batch import MAX_BATCH, Gradients, pack_feature
+from fastemb._records.batch import MAX_BATCH, Gradients, bare_feature
 from fastemb._records.reading import Finder, keys_are_rows
 from fastemb._records.schema import rows_ahead
 from fastemb._records.widths import ANY_WIDTH
@@ -219,7 +219,7 @@ class Grouper:
         numbering = _Numbering(
             parts=scratch.parts, finder=scratch.finder, keys=found[0], counts=found[1], index=index
         )
-        feature = np.frombuffer(pack_feature(0, id(keys), count, *[0] * 9, 1), np.uint8)
+        feature = np.frombuffer(bare_feature(0, keys), np.uint8)
         size = self._run(scratch, _find_distinct, 2 * count, numbering, Joined(), feature)
         return Distinct(found[0, :size], found[1, :size], index)
 

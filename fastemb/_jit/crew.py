@@ -41,6 +41,7 @@ class Pool(Struct):
     credit: int  # nanoseconds that helpers have saved
     resting_until: int
     parallel_calls: int
+    shared: int  # nanoseconds in phases that were shared out
     loop: int  # this and the next are compiled when the threads are first wanted
     member: int
     clock: int  # C's clock_gettime; with 0, calls never rest
@@ -163,6 +164,7 @@ def share_words(crew: Crew, kernel: int, count: int, grain: int, arguments: int)
     tasks = min(count // grain, _TASKS_A_THREAD * (crew.helpers + 1))
     crew.kernel, crew.count, crew.tasks, crew.arguments = kernel, count, tasks, arguments
     crew.mode, crew.unfinished, crew.taken_from_back = float_mode(), tasks, 0
+    posted = _now(crew.pool)
     exchange(cell(crew, "unclaimed"), tasks)
     # The leader works from the front and helpers from the back, so that in each phase a thread
     # mostly meets what its own cache holds from the last.
@@ -170,12 +172,14 @@ def share_words(crew: Crew, kernel: int, count: int, grain: int, arguments: int)
     while fetch_add(cell(crew, "unclaimed"), -1) > 0:
         _run_task(crew, done, 0)
         done += 1
-    if fetch_add(cell(crew, "unfinished"), -done) > done:
-        spins, start = 0, _now(crew.pool)
-        while watch(cell(crew, "unfinished")):
-            spins += 1
-            _wait_a_little(crew.pool, spins)
-        crew.led -= _now(crew.pool) - start
+    fetch_add(cell(crew, "unfinished"), -done)
+    spins, idle = 0, _now(crew.pool)
+    while watch(cell(crew, "unfinished")):
+        spins += 1
+        _wait_a_little(crew.pool, spins)
+    end = _now(crew.pool)
+    crew.led -= end - idle
+    crew.pool.shared += end - posted
 
 
 def share(crew: Crew, kernel: Any, count: int, grain: int, *arguments: Any) -> None:

@@ -118,11 +118,7 @@ def words_of(value: Any, kind: PointerType) -> tuple[int, int]:
     return value.ctypes.data, value.nbytes
 
 
-class _StructMeta(type(ctypes.Structure)):  # type: ignore[misc]
-    pass
-
-
-class Struct(ctypes.Structure, metaclass=_StructMeta):
+class Struct(ctypes.Structure):
     native_fields: ClassVar[dict[str, tuple[int, Any]]]  # offsets and types
 
     def __init__(self, **fields: Any) -> None:
@@ -161,9 +157,11 @@ class Struct(ctypes.Structure, metaclass=_StructMeta):
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")
 
 
-@typeof_impl.register(_StructMeta)
+@typeof_impl.register(type(Struct))
 def _type_of_definition(definition: Any, context: Any) -> Any:
-    return _DefinitionType(definition)
+    if issubclass(definition, Struct):
+        return _DefinitionType(definition)
+    return typeof_impl.dispatch(type)(definition, context)
 
 
 def _held(name: str) -> property:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastemb._memory.region import allocate
 
 _FEWEST_ITEMS = 1 << 14
+_FLOAT32 = np.dtype(np.float32)
 _MOST_BYTES = 512 << 20
 _MOST_SLACK = 4  # a result may lie in a buffer this many times its size
 _PATIENCE = 128  # requests, of any size, for which an unused buffer is kept
@@ -37,6 +38,12 @@ class Buffers:
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []  # the smallest first
         self._requests = self._last_size = 0
+
+    def rows(self, shape: tuple[int, ...], dim: int) -> NDArray[np.float32]:
+        """`empty` for a lookup's result, with a short cut for the smallest."""
+        if len(shape) == 1 and shape[0] * dim < _FEWEST_ITEMS and not self._buffers:
+            return np.empty((shape[0], dim), _FLOAT32)
+        return self.empty((*shape, dim), _FLOAT32)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         if self._buffers:

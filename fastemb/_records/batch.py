@@ -21,43 +21,46 @@ class Feature(Struct):
     count: int
     values: FloatArray  # the result or the gradients: a row for each key, or for each bag
     pitch: int  # floats from one such row to the next
+    reads_zeros: int  # for an absent key
+    occurrences: Int64Array  # if the gradients are sums, already checked: of how many each is
+    siblings: int  # the features of this step of this table, which lie together
     offsets: Int64Array  # null if there are no bags; the first need not be 0
     bags: int
     weights: FloatArray
     divisors: FloatArray  # of each bag's sum
     scales: FloatArray  # each key's share of its bag's gradient
-    reads_zeros: int  # for an absent key
-    occurrences: Int64Array  # if the gradients are sums, already checked: of how many each is
-    siblings: int  # the features of this step of this table, which lie together
     position: int  # this and the next are the kernel's own notes
     work: int
 
 
 FEATURE_SIZE = ctypes.sizeof(Feature)
-pack_feature = packing.Struct("13q16x").pack
-_NO_BAGS = (0, 0, 0, 0, 0)
+pack_head = packing.Struct("8q").pack
+_pack_pooling = packing.Struct("5q16x").pack
+_NO_BAGS = _pack_pooling(0, 0, 0, 0, 0)
+
+
+def bare_feature(table: int, keys: Int64s) -> bytes:
+    """Pack a feature that has keys and nothing else."""
+    return pack_head(table, id(keys), keys.size, 0, 0, 0, 0, 1) + _NO_BAGS
 
 
 class Batch:
     """C-ordered `keys`, and the `shape` of their result less its last axis."""
 
-    __slots__ = ("divisors", "keys", "offsets", "pooling", "scales", "shape", "weights")
+    # Plain keys need only the first three, and the fewer a small call sets the quicker it is.
+    offsets: Int64s | None = None
+    weights: Float32s | None = None
+    divisors: Float32s | None = None
+    scales: Float32s | None = None
+    pooling = _NO_BAGS  # the second half of a packed `Feature`
 
-    def __init__(
-        self,
-        keys: Int64s,
-        shape: tuple[int, ...],
-        offsets: Int64s | None = None,
-        weights: Float32s | None = None,
-        divisors: Float32s | None = None,
-        scales: Float32s | None = None,
-    ) -> None:
-        self.keys, self.shape, self.offsets = keys, shape, offsets
-        self.weights, self.divisors, self.scales = weights, divisors, scales
-        self.pooling: tuple[int, ...] = _NO_BAGS  # as a `Feature` has them
-        if offsets is not None:
-            arrays = [0 if array is None else id(array) for array in (weights, divisors, scales)]
-            self.pooling = (id(offsets), shape[0], *arrays)
+    def __init__(self, keys: Int64s, shape: tuple[int, ...], *bags: Any) -> None:
+        """`bags`, if given, are the offsets, weights, divisors and scales."""
+        self.keys, self.shape, self.size = keys, shape, keys.size
+        if bags and bags[0] is not None:
+            self.offsets, self.weights, self.divisors, self.scales = bags
+            offsets, *others = (0 if array is None else id(array) for array in bags)
+            self.pooling = _pack_pooling(offsets, shape[0], *others)
 
     @classmethod
     def of_bags(
@@ -87,7 +90,7 @@ class Batch:
         return Batch(self.keys[keys], (last - first,), offsets, weights, divisors, scales)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arrays = (self.offsets, self.weights, self.divisors, self.scales)
+        arrays = (self.offsets, self.weights, self.divisors, self.scales)  # `pooling` has their ids
         return Batch, (self.keys, self.shape, *arrays)
 
 
@@ -109,18 +112,8 @@ class Gradients:
 
     def packed(self, table: int, siblings: int) -> bytes:
         batch, occurrences = self.batch, 0 if self.occurrences is None else id(self.occurrences)
-        keys = batch.keys
-        return pack_feature(
-            table,
-            id(keys),
-            keys.size,
-            id(self.values),
-            self.pitch,
-            *batch.pooling,
-            0,
-            occurrences,
-            siblings,
-        )
+        keys, values = id(batch.keys), id(self.values)
+        return pack_head(table, keys, batch.size, values, self.pitch, 0, occurrences, siblings) + batch.pooling
 
 
 def pitch_of(rows: Float32s) -> int:

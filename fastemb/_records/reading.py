@@ -31,7 +31,7 @@ from fastemb._jit import (
     work_of,
 )
 from fastemb._memory.region import zeros
-from fastemb._records.batch import Batch, Feature, pack_feature, pitch_of
+from fastemb._records.batch import Batch, Feature, pack_head, pitch_of
 from fastemb._records.first_values import first_values_kernel
 from fastemb._records.formats import FLOAT32, RowFormat
 from fastemb._records.gather import Field, gather_kernel, pool_kernel
@@ -116,9 +116,16 @@ class Reader(Struct):
             self.gather = gather_kernel(self._formats[0], width).address
         self.compiled_below[has_bags] = limit
 
+    def feature(self, batch: Batch, out: Float32s, pitch: int, reads_zeros: bool) -> bytes:
+        """Get ready to read `batch`, and return it as a packed `Feature`."""
+        has_bags = batch.offsets is not None
+        if batch.size >= self.compiled_below[has_bags]:
+            self.compile(batch.size, has_bags)
+        return pack_head(self.address, id(batch.keys), batch.size, id(out), pitch, reads_zeros, 0, 0) + batch.pooling
+
     def compile_all(self) -> None:
         threads_for(MAX_INT64)
-        _look_up.on_structs  # noqa: B018
+        look_up_features.on_structs  # noqa: B018
         for keys, has_bags in itertools.product((0, MAX_INT64), (False, True)):
             self.compile(keys, has_bags)
 
@@ -172,7 +179,7 @@ def _read_units(task: Task, features: BytePtr, count: int, units: int) -> None:
 
 
 @kernel
-def _look_up(crew: Crew, features: BytePtr, count: int) -> None:
+def look_up_features(crew: Crew, features: BytePtr, count: int) -> None:
     units = 0  # of work; a feature's `work` is where its own begin
     for number in range(count):
         feature = item(features, Feature, number)
@@ -198,19 +205,9 @@ def _look_up(crew: Crew, features: BytePtr, count: int) -> None:
 
 def read(reads: Sequence[tuple[Reader, Batch, Float32s, int]], reads_zeros: bool) -> None:
     """Fill each result, whose rows are the given number of floats apart."""
-    packed, work = [], 0
-    for reader, batch, out, pitch in reads:
-        keys = batch.keys
-        count, has_bags = keys.size, batch.offsets is not None
-        if count >= reader.compiled_below[has_bags]:
-            reader.compile(count, has_bags)
-        work += count * reader.lines_a_key
-        packed.append(
-            pack_feature(
-                reader.address, id(keys), count, id(out), pitch, *batch.pooling, reads_zeros, 0, 0
-            )
-        )
-    _look_up.on_structs(threads_for(work), b"".join(packed), len(packed))
+    packed = [reader.feature(batch, out, pitch, reads_zeros) for reader, batch, out, pitch in reads]
+    work = sum(batch.size * reader.lines_a_key for reader, batch, *_ in reads)
+    look_up_features.on_structs(threads_for(work), b"".join(packed), len(packed))
 
 
 def reader_by_row(records: Records, offset: int, dim: int, format: RowFormat) -> Reader:

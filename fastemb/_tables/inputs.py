@@ -23,15 +23,17 @@ from fastemb._search.search import METRICS, Search
 from fastemb._tables.bags import Bags
 
 MISSING = ("init", "zeros", "error")
-_FLOAT32 = np.dtype(np.float32)
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 
 def as_batch(name: str, ids: Any) -> Batch:
-    if type(ids) is not np.ndarray:
-        if isinstance(ids, Bags):
-            return ids._batch
-        if type(ids) is Batch:
-            return ids
+    if type(ids) is np.ndarray:
+        if ids.dtype is _INT64 and ids.flags.carray:  # the usual case, with no further call
+            return Batch(ids, ids.shape)
+    elif isinstance(ids, Bags):
+        return ids._batch
+    elif type(ids) is Batch:
+        return ids
     keys = as_keys(name, ids)
     return Batch(keys, keys.shape)
 
@@ -39,7 +41,7 @@ def as_batch(name: str, ids: Any) -> Batch:
 def as_gradients(ids_name: str, ids: Any, name: str, grads: Any, dim: int) -> Gradients:
     """Convert both arguments, and check that their shapes agree."""
     batch = as_batch(ids_name, ids)
-    shape = (*batch.shape, dim)
+    shape = batch.shape + (dim,)  # noqa: RUF005
     if type(grads) is np.ndarray and grads.dtype is _FLOAT32 and grads.shape == shape:
         flags = grads.flags
         if flags.c_contiguous and flags.aligned:
