@@ -89,7 +89,7 @@ class OneKey(_Small):
         places, values = dict(zip(self.keys.tolist(), range(_ROWS), strict=True)), self.values
 
         def by_hand(batch: np.ndarray) -> np.ndarray:
-            return values[[places[key] for key in batch.tolist()]]
+            return values.take([places[key] for key in batch.tolist()], axis=0)
 
         return median_ratio(_timer(self.table.lookup, 1), _timer(by_hand, 1), rounds=41)
 
