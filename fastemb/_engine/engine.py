@@ -240,7 +240,7 @@ class Engine(InProcess):
             places = np.empty_like(distinct.keys)
             places[distinct.index] = np.arange(len(keys))  # the last repeat wins
             values = values[places]
-        stored, saturated = encode(values, self.format)
+        stored, saturated = self.refuse() if self.refusal else encode(values, self.format)
         sections = {
             ROWS: Upsert(distinct.keys, {"values": stored}, keeps_the_rest=True),
             WAITING: Upsert(removed=distinct.keys),

@@ -87,7 +87,8 @@ def test_at_the_limit_a_step_waits_for_the_save_and_lookups_do_not(monkeypatch):
     table.apply_gradients(keys, grads)
     twin, seen = copy.deepcopy(table), []
     small, large = (
-        threading.Thread(target=table.apply_gradients, args=(keys[:n], grads[:n])) for n in (10, 100)
+        threading.Thread(target=table.apply_gradients, args=(keys[:n], grads[:n]))
+        for n in (10, 100)
     )
 
     def during_the_save(*_):

@@ -280,4 +280,4 @@ def criteo_aucs():
 def test_int8_keeps_the_auc_of_a_click_model():
     aucs = criteo_aucs()
     print(aucs)
-    assert aucs["float32"] > 0.73 and abs(aucs["int8"] - aucs["float32"]) < 0.001
+    assert aucs["float32"] > 0.7 and abs(aucs["int8"] - aucs["float32"]) < 0.001

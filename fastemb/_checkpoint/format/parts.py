@@ -174,6 +174,12 @@ class Reader:
     def read_tallies(self, column: Column, start: int, count: int) -> Int64s:
         return self.read(column, start, count).view(np.int64)
 
+    def skim(self, column: Column) -> None:
+        """Read a tensor, if the part has it, only for `verify` to check it."""
+        if column in self.part.layout.lengths:
+            for start, count in self.pieces(column, column.size):
+                self.read(column, start, count)
+
     def verify(self) -> None:
         """Check each tensor that was read, which must have been read whole."""
         for name, checksum in self._checksums.totals().items():

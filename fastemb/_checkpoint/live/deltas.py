@@ -9,7 +9,7 @@ from fastemb._checkpoint.format.chain import History, open_chain
 from fastemb._checkpoint.format.json_codec import Classes, check_optimizers
 from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
-from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.format.spec import INDEX, ROWS, Section
 from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.named_tables import check_same_tables, take_apart
 from fastemb._engine.engine import Engine, Update, apply_updates
@@ -98,6 +98,7 @@ def _read(history: History, section: Section) -> Upsert:
         for column in section.columns:
             block = blocks[column.field][first * column.size : last * column.size]
             reader.read_chosen(column, 0, reader.part.layout.lengths[column], chosen, block)
+        reader.skim(INDEX)
         reader.verify()
     return Upsert(np.concatenate(keys), blocks, removed=np.concatenate(removed))
 

@@ -11,7 +11,7 @@ from fastemb._checkpoint.format.chain import History, Link, follow, open_chain, 
 from fastemb._checkpoint.format.json_codec import Classes, Json, check_optimizers
 from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
-from fastemb._checkpoint.format.spec import ROWS, Section
+from fastemb._checkpoint.format.spec import INDEX, ROWS, Section
 from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.mapped import Mapped
 from fastemb._checkpoint.live.named_tables import Features, put_together
@@ -163,4 +163,5 @@ def _apply_link(
         for upsert in workers.results(pieces()):
             apply_updates([Update(engine, {section.name: upsert})])
     for reader in readers:
+        reader.skim(INDEX)
         reader.verify()
