@@ -1,6 +1,6 @@
 """Fast, exact training of huge sparse embedding tables on CPUs."""
 
-from fastemb import init, optim, policies
+from fastemb import _startup, init, optim, policies  # noqa: F401
 from fastemb._checkpoint import apply_delta, load, read_metadata, save
 from fastemb._engine.rows import Rows
 from fastemb._errors import CheckpointError, FastembError

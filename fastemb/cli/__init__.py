@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fastemb
-from fastemb.cli import _checkpoints, _interrupt, _predict, _train
-from fastemb.cli._errors import CommandError
+from fastemb._clicks import interrupt
+from fastemb._clicks.errors import CommandError
+from fastemb._startup import INTERRUPTED
+from fastemb.cli import _checkpoints, _scoring, _train
 
 __all__ = ["main"]
 
-_FAILED, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+_FAILED, _BAD_USAGE, _PIPE_CLOSED = 1, 2, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:  # after --help, --version or a usage error
         return int(stop.code or 0)
     try:
-        with _interrupt.watch():
+        with interrupt.watch():
             args.run(args)
             sys.stdout.flush()
-    except KeyboardInterrupt as interrupt:
-        print("; ".join(("fastemb: interrupted", *interrupt.args)), file=sys.stderr)
-        return _INTERRUPTED
+    except KeyboardInterrupt as stop:
+        print("; ".join(("fastemb: interrupted", *stop.args)), file=sys.stderr)
+        return INTERRUPTED
     except BrokenPipeError:
         # The reader, such as `head`, has enough. Stop Python from flushing again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -56,6 +58,6 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"fastemb {fastemb.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _train.add_command(commands)
-    _predict.add_command(commands)
+    _scoring.add_commands(commands)
     _checkpoints.add_commands(commands)
     return parser

@@ -4,10 +4,12 @@ import argparse
 import codecs
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
-from fastemb.cli._reading.layout import DELIMITERS, Format
+from fastemb._clicks.reading.formats import TITLES
+from fastemb._clicks.reading.layout import DELIMITERS, Format
 
 
 def whole(low: int, high: int) -> Callable[[str], int]:
@@ -26,20 +28,47 @@ def _checked(convert: Callable[[str], Any], accept: Callable[[Any], Any], what: 
     return parse
 
 
+def _mark(text: str) -> str:
+    return (DELIMITERS | {"\\t": "\t"}).get(text.lower(), text)
+
+
+def _is_punctuation(mark: str) -> bool:
+    return mark.isascii() and re.fullmatch(r'[^a-zA-Z0-9"\r\n\0]+', mark) is not None
+
+
 positive = _checked(float, lambda x: 0 < x < math.inf, "a positive number")
+penalty = _checked(float, lambda x: 0 <= x < 1e30, "a number from 0 up")
 fraction = _checked(float, lambda x: 0 <= x < 1, "a fraction, at least 0 and under 1")
 path = _checked(str, bool, "a path")
 _delimiter = _checked(
-    lambda text: (DELIMITERS | {"\\t": "\t"}).get(text.lower(), text),
-    lambda mark: len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '"\r\n\0',
+    _mark,
+    lambda mark: _is_punctuation(mark) and (len(mark) == 1 or not {" ", "\t"} & set(mark)),
+    f"{', '.join(DELIMITERS)} or punctuation, such as ::",
+)
+separator = _checked(
+    _mark,
+    lambda mark: _is_punctuation(mark) and len(mark) == 1,
     f"{', '.join(DELIMITERS)} or one punctuation mark",
+)
+_format = _checked(
+    lambda name: {"csv": "delimited", "tsv": "delimited"}.get(name.lower(), name.lower()),
+    TITLES.__contains__,
+    f"one of {', '.join(TITLES)}",
 )
 _encoding = _checked(str, lambda name: "a".encode(name) and codecs.lookup(name), "a text encoding")
 
 
+class Join(argparse.Action):
+    """Lets a flag that takes a list be repeated."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, option_string: Any = None) -> None:
+        setattr(args, self.dest, ",".join(filter(None, (getattr(args, self.dest), value))))
+
+
 def add_format_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how the files are written (guessed by default)").add_argument
-    add("--delimiter", type=_delimiter, metavar="MARK", help="comma, tab, semicolon or a character")
+    add("--format", type=_format, metavar="NAME", help=", ".join(TITLES))
+    add("--delimiter", type=_delimiter, metavar="MARK", help="comma, tab, :: or other marks")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add("--skip-lines", type=whole(0, 10**9), metavar="N", help="lines above the table")
     add("--encoding", type=_encoding, metavar="NAME", help="such as cp1252; UTF needs no flag")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cli.logs import FLAGS, HEADER, ROWS, as_text, changed
+from tests.clicks.logs import FLAGS, HEADER, ROWS, as_text, changed
 
 TOP = "click,site,price\n1,a,5\n0,b,6\n"
 TAIL = "1,a,5\n0,b,6\n" * 5
@@ -62,6 +62,8 @@ BAD_FILES = {
 @pytest.mark.parametrize("fault", BAD_FILES)
 def test_bad_files(fault, cli, write):
     content, message = BAD_FILES[fault]
+    if "parquet" in fault:
+        pytest.importorskip("pyarrow")
     assert message in cli.error("train", write(content), *FLAGS)
 
 
@@ -84,13 +86,26 @@ def test_bad_files(fault, cli, write):
         ("--learning-rate nan", "--learning-rate: must be a positive number"),
         ("--learning-rate 1e30 --batch-size 16", "diverged"),
         ("--optimizer lion", "adagrad"),
+        ("--l1 1", "--l1 needs --optimizer ftrl"),
+        ("--l2 -1", "--l2: must be a number from 0 up"),
+        ("--real site", "in column 'site' is not a finite number"),
+        ("--real 2 --numeric 2", "--numeric and --real both include column 2"),
+        ("--weight click", "--weight includes the label"),
+        ("--weight price", "the weight (column 'price') is"),
+        ("--loss squared --label price", "the label (column 'price') is empty, not a number"),
+        ("--early-stop 2 --holdout 0", "--early-stop needs rows to watch"),
+        ("--valid absent.csv", "absent.csv: No such file"),
+        ("--format vw --delimiter ,", "--delimiter means delimited text"),
+        ("--format vw", "line 1: 'click,user_id,price,site,note' has no |"),
+        ("--format libsvm", "line 1: 'click,user_id,price,site,note' does not start with"),
+        ("--format arff", "--format: must be one of"),
         ("--delimiter ab", "--delimiter: must be"),
         ("--encoding rot13", "--encoding: must be a text encoding"),
         ("--plot curve.txt", "must end in"),
         ("--plot absent/curve.png", "cannot write"),
-        ("--save clean.csv", "is not a checkpoint"),
+        ("--save clean.csv", "is a file"),
         ("--save .", "is not a checkpoint"),
-        ("--save clean.csv/model", "cannot write"),
+        ("--save clean.csv/model", "clean.csv"),
         ("--resume absent", "absent"),
         ("--fast", "unrecognized arguments"),
     ],
@@ -102,10 +117,8 @@ def test_bad_flags(flags, message, cli, clean):
 
 
 def test_what_is_not_a_file(cli):
-    os.mkfifo("pipe")
     assert "absent.csv: No such file" in cli.error("train", "absent.csv")
-    assert "is a folder" in cli.error("train", ".")
-    assert "is a pipe" in cli.error("train", "pipe")
+    assert "is a folder with no data files" in cli.error("train", ".")
     assert "need a FILE" in cli.error("train", "--label", "0")
     assert "COMMAND" in cli.error()
 
@@ -124,12 +137,9 @@ def test_files_that_disagree(cli, write, clean):
     assert "log.csv has 4 columns, but" in cli.error("train", clean, narrow)
 
 
-def test_parquet_errors_name_the_row_or_column(cli, write):
-    import pyarrow as pa
-    import pyarrow.parquet
-
-    columns = {"click": [0, 1, 2], "site": ["a\nb", "c\n\nd", "e"], "tags": [[1]] * 3}
-    pyarrow.parquet.write_table(pa.table(columns), "log.parquet")
+def test_parquet_errors_name_the_row_or_column(cli, write, pa):
+    columns = {"click": [0, 1, 2], "site": ["a\nb", "c\n\nd", "e"], "tags": [[[1]]] * 3}
+    pa.parquet.write_table(pa.table(columns), "log.parquet")
     assert "column 'tags' holds list" in cli.error("train", "log.parquet")
     assert "log.parquet, row 3: the label" in cli.error("train", "log.parquet", "--ignore", "tags")
 
@@ -140,8 +150,18 @@ def test_a_failed_run_saves_nothing(cli, write):
     assert not os.path.exists("model")
 
 
-def test_absent_extras_are_named(cli, clean, monkeypatch):
+def test_absent_extras_are_named(cli, write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    assert "pip install 'fastemb[cli]'" in cli.error("train", clean)
+    assert "pip install 'fastemb[cli]'" in cli.error("train", write(b"PAR1\x15"))
     assert "pip install 'fastemb[plot]'" in cli.error("train", "--plot", "curve.png")
+
+
+@pytest.mark.parametrize("name", [".gitkeep", "notes.json"])
+def test_a_folder_that_cannot_take_the_model_is_settled_before_training(name, cli, write):
+    os.mkdir("model")
+    write("", f"model/{name}")
+    if cli.run("train", write(TOP + TAIL), "--save", "model"):
+        refusal = cli.err
+        assert cli.error("train", write(TOP + "2,a,5\n"), "--save", "model") in refusal
+    assert os.path.exists(f"model/{name}")

@@ -1,6 +1,9 @@
 """--save, --resume, predict and Ctrl-C."""
 
+import csv
+import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,8 +14,8 @@ import numpy as np
 import pytest
 
 import fastemb
-from fastemb.cli._model import Model
-from tests.cli.logs import FLAGS, HEADER, ROWS, changed
+from fastemb._clicks.model.model import Model
+from tests.clicks.logs import FLAGS, HEADER, ROWS, changed
 
 
 @pytest.fixture
@@ -20,14 +23,18 @@ def trained(cli, clean):
     return cli.train(clean, *FLAGS, "--batch-size", 32, "--save", "model")
 
 
-@pytest.mark.parametrize("flags", [[], ["--min-count", 3, "--max-rows", 30, "--dtype", "bfloat16"]])
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--shuffle", "--l2", 0.1], ["--min-count", 3, "--max-rows", 30, "--dtype", "bfloat16"]],
+)
 def test_resuming_equals_never_having_stopped(flags, cli, clean):
     flags = [*FLAGS, *flags, "--batch-size", 32, "--holdout", 0.3, "--learning-rate", 0.1]
     unbroken = cli.train(clean, *flags, "--epochs", 3, "--save", "unbroken")
     cli.train(clean, *flags, "--save", "model")
     cli.train(clean, *flags, "--resume", "model", "--save", "model")
     resumed = cli.train(clean, "--resume", "model", "--save", "model")
-    assert resumed | {"nbytes": 0} == unbroken | {"nbytes": 0}
+    own = dict.fromkeys(["nbytes", "history", "progressive_loss"])  # of a run, not of a model
+    assert resumed | own == unbroken | own
     assert cli.output("predict", "model", clean) == cli.output("predict", "unbroken", clean)
 
 
@@ -37,6 +44,8 @@ def test_resuming_may_change_the_rate_but_not_the_model(cli, clean, trained):
     assert "with --factors 8" in cli.error("train", clean, "--resume", "model", "--factors", 0)
     assert "--numeric 1 differs" in cli.error("train", clean, "--resume", "model", "--numeric", 1)
     assert "--ignore 4 differs" in cli.error("train", clean, "--resume", "model", "--ignore", 4)
+    assert "--real 2 differs" in cli.error("train", clean, "--resume", "model", "--real", 2)
+    assert "squared differs" in cli.error("train", clean, "--resume", "model", "--loss", "squared")
     assert "name the FILE" in cli.error("train", "--resume", "model")
 
 
@@ -91,7 +100,7 @@ def test_ctrl_c_leaves_the_last_epoch(swallowed, cli, clean, trained, monkeypatc
     train = Model.train
 
     def interrupted(model, batch):
-        if model.table.step == 11:
+        if model.epochs == 1:
             try:
                 signal.raise_signal(signal.SIGINT)
             except KeyboardInterrupt:
@@ -106,7 +115,7 @@ def test_ctrl_c_leaves_the_last_epoch(swallowed, cli, clean, trained, monkeypatc
     finally:
         signal.signal(signal.SIGINT, handler)
     assert (status, cli.out) == (130, "")
-    assert cli.err == "fastemb: interrupted; cut holds the last whole checkpoint\n"
+    assert cli.err.endswith("\nfastemb: interrupted; cut holds the last whole checkpoint\n")
     assert not any("fastemb-reader" in thread.name for thread in threading.enumerate())
     assert cli.output("predict", "cut", clean) == cli.output("predict", "model", clean)
 
@@ -128,6 +137,7 @@ def test_predict_stops_quietly_when_its_reader_leaves(write, trained, tmp_path):
 def test_the_checkpoint_commands_open_a_model(cli, trained):
     (table,) = json.loads(cli.output("inspect", "model", "--verify", "--json"))["tables"].values()
     assert (table["rows"], table["dim"]) == (trained["keys"] + 1, 9)
+    assert table["step"] == 8
     assert fastemb.load("model").lookup([2**63 - 1], missing="error")[0, 1:].tolist() == [0] * 8
 
 
@@ -175,3 +185,78 @@ def test_predict_notes_a_header_that_it_cannot_tell(cli, write):
     cli.train(write("1,a,x\n0,b,y\n"), "--holdout", 0, "--save", "model")
     assert len(cli.output("predict", "model", write("user,site\na,x\nb,y\n")).split()) == 3
     assert "no value in the first row; if it is a header, pass --header" in cli.err
+
+
+def test_ctrl_c_waits_until_llvm_has_returned(cli, clean, monkeypatch):
+    finished = []
+    callback = "signal.raise_signal(signal.SIGINT); finished.append(True)"
+
+    def compile_for_long(*_):
+        exec(callback, {"__name__": "llvmlite.binding", "signal": signal, "finished": finished})
+        threading.Event().wait(60)
+        finished.append("too late")
+
+    monkeypatch.setattr(Model, "train", compile_for_long)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert (cli.run("train", clean), finished) == (130, [True])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def test_ctrl_c_during_the_imports_is_quiet(tmp_path):
+    (tmp_path / "numba.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    (tmp_path / "bin").mkdir()
+    (script := tmp_path / "bin" / "fastemb").write_text("from fastemb.cli import main")
+    paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
+
+    def run(*arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"PYTHONPATH": paths},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            capture_output=True,
+        )
+        return done.returncode, done.stderr
+
+    assert run("-m", "fastemb", "train") == run(script) == (130, b"fastemb: interrupted\n")
+    assert b"KeyboardInterrupt" in run("-c", "import fastemb")[1]  # other programs keep theirs
+
+
+def test_eval_gives_the_scores_that_training_gave(cli, write, trained):
+    held_out = write([HEADER, *ROWS[240:]])
+    result = json.loads(cli.output("eval", "model", held_out, "--json"))
+    assert result == {name: trained[name] for name in ("auc", "log_loss", "constant_loss")} | {
+        "rows": 60
+    }
+    assert f"{trained['log_loss']:.5f} (a constant gets" in cli.output("eval", "model", held_out)
+    clicks = write([row for row in ROWS if row[0] == "1"])
+    assert json.loads(cli.output("eval", "model", clicks, "--json"))["auc"] is None
+    assert "all of one class" in cli.err
+
+
+@pytest.mark.parametrize("form", ["no label", "no header", "no label or header"])
+def test_predict_keeps_ids_as_they_are_written(form, cli, write, trained):
+    rows = [["7.0" if cell == "7" else cell for cell in row] for row in PREDICTABLE[form]]
+    scores = cli.output("predict", "model", write(rows)).split()
+    output = cli.output("predict", "model", "log.csv", "--keep", "note,user_id", "--keep", "site")
+    notes = [row[4].replace("7", "7.0") for row in ROWS]
+    expected = [[n, row[1], row[3], s] for n, row, s in zip(notes, ROWS, scores, strict=True)]
+    assert list(csv.reader(io.StringIO(output))) == expected
+    assert "no column 'id'" in cli.error("predict", "model", "log.csv", "--keep", "id")
+
+
+def test_predict_keeps_a_column_new_to_the_model(cli, write, trained):
+    path = write([["Row ID", *HEADER], ["r1", *ROWS[0]]])
+    assert cli.output("predict", "model", path, "--keep", "row_id").startswith("r1,0.")
+    assert cli.err == ""
+
+
+def test_ratings_are_predicted_as_they_are_and_need_no_weight(cli, write):
+    rows = [[f"u{n % 2}", 100 + n % 2 * 2, 1 + n % 3] for n in range(400)]
+    flags = "--loss", "squared", "--weight", "w", "--batch-size", 4, "--learning-rate", 0.3
+    result = cli.train(write([["user", "rating", "w"], *rows]), *flags, "--save", "model")
+    assert result["rmse"] < 0.01 and result["auc"] is result["log_loss"] is None
+    for new in "user\nu0\nu1\n", "u0\nu1\n", "u0,1\nu1,1\n":
+        ratings = list(map(float, cli.output("predict", "model", write(new)).split()))
+        assert ratings == pytest.approx([100, 102], abs=0.01)

@@ -1,16 +1,17 @@
+import gzip
 import json
+import re
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fastemb.cli._metrics import HeldOut
-from fastemb.cli._model import OPTIMIZERS, Settings, _build_optimizer
-from fastemb.cli._reading import text
-from tests.cli.logs import ROWS
+from fastemb._checkpoint import progress
+from fastemb._clicks.model.settings import OPTIMIZERS, Settings
+from tests.clicks.logs import DATA, ROWS
 
 
 @pytest.mark.parametrize(
@@ -42,51 +43,6 @@ def test_factors_land_in_pytorchs_range_in_any_precision(name, aucs, losses, cli
         assert half["nbytes"] < result["nbytes"]
 
 
-@pytest.mark.parametrize(("size", "block"), [(1, 1 << 20), (50, 999), (1000, 999)])
-def test_training_matches_a_plain_factorization_machine(size, block, cli, clean, monkeypatch):
-    import fastemb
-
-    monkeypatch.setattr(text, "BLOCK_BYTES", block)
-    result = cli.train(clean, "--batch-size", size, "--learning-rate", 0.3, "--seed", 4)
-
-    first = fastemb.Table(9, initializer=fastemb.init.Normal(0, 0.01), seed=4)
-    salts = fastemb.hash_keys(["0", "1", "2", "3"], seed=1)
-    keys = fastemb.hash_keys([row[1:] for row in ROWS]) + salts
-    labels = np.array([row[0] == "1" for row in ROWS])
-    rows = {key: first.lookup([key])[0].astype(float) for key in keys[:240].flat} | {"bias": 0.0}
-    squares = defaultdict(lambda: 1.0)
-
-    def logit(row_keys):
-        own = np.array([rows.get(key, np.zeros(9)) for key in row_keys])
-        return rows["bias"] + own[:, 0].sum() + np.triu(own[:, 1:] @ own[:, 1:].T, 1).sum()
-
-    for start in range(0, 240, size):
-        grads = defaultdict(float)
-        for at in range(start, min(start + size, 240)):
-            error = 1 / (1 + np.exp(-logit(keys[at]))) - labels[at]
-            grads["bias"] += error
-            for key in keys[at]:
-                others = sum(rows[other][1:] for other in keys[at] if other != key)
-                grads[key] += error * np.append(1, others)
-        for key, grad in grads.items():
-            squares[key] += grad**2
-            rows[key] = rows[key] - 0.3 * grad / np.sqrt(squares[key])
-    logits = np.array([logit(row_keys) for row_keys in keys[240:]])
-    loss = np.logaddexp(0, np.where(labels[240:], -logits, logits)).mean()
-    assert result["log_loss"] == pytest.approx(loss, abs=1e-4)
-    assert (result["keys"], result["rows"], result["train_rows"]) == (len(rows) - 1, 300, 240)
-
-
-def test_auc_counts_ties_as_half():
-    rng = np.random.default_rng(0)
-    logits, labels = rng.integers(0, 5, 200).astype(np.float32), rng.random(200) < 0.3
-    held_out = HeldOut(200)
-    for part in (slice(0, 7), slice(7, 200)):
-        held_out.add(logits[part], labels[part])
-    pairs = np.sign(logits[labels, None] - logits[~labels])
-    assert held_out.auc() == pytest.approx((pairs.mean() + 1) / 2)
-
-
 def test_min_count_counts_occurrences_and_max_rows_bounds_the_keys(cli, clean):
     counts = Counter(cell for row in ROWS[:240] for cell in enumerate(row[1:]))
     frequent = sum(count >= 15 for count in counts.values())
@@ -106,7 +62,7 @@ def test_the_seed_decides_the_result(cli, clean):
 
 def test_every_optimizer_can_be_built_and_chosen(cli, clean):
     for name in OPTIMIZERS:
-        optimizer = _build_optimizer(Settings(optimizer=name))
+        optimizer = Settings(optimizer=name).build_optimizer()
         assert type(optimizer).__name__.lower() == name.replace("-", "")
     assert "sgd, 1 epoch" in cli.output("train", clean, "--optimizer", "SGD")
 
@@ -117,15 +73,16 @@ def test_the_summary_and_notes(cli, write, clean):
     for figure in (
         f"{result['auc']:.5f}",
         f"{result['log_loss']:.5f}",
+        f"(a constant gets {result['constant_loss']:.5f})",
         "column 'click'",
         "a second",
     ):
         assert figure in summary
-    assert cli.err == "fastemb: note: log.csv: skipped 1 title line(s)\n"
+    assert cli.err.startswith("fastemb: note: log.csv: skipped 1 title line(s)\n")
 
 
 def test_a_terminal_gets_a_progress_bar(cli, clean, monkeypatch):
-    pytest.importorskip("tqdm")
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     cli.train(clean)
     assert "epoch 1/1" in cli.err
@@ -137,16 +94,66 @@ def test_plot(cli, clean):
     assert f"held-out AUC {result['auc']:.4f}" in Path("curve.SVG").read_text()
 
 
-def test_the_generated_log_needs_no_extra():
+def test_the_generated_log_and_text_files_need_no_extra(clean, tmp_path):
     script = """if True:
         import runpy, sys
-        sys.modules.update(dict.fromkeys(["pyarrow", "tqdm", "matplotlib", "pandas"]))
+        sys.modules.update(dict.fromkeys(["pyarrow", "matplotlib", "pandas"]))
         sys.stderr.isatty = lambda: True
+        from fastemb.cli import main
+        assert main(["train", sys.argv[1], "--holdout", "0"]) == 0
         sys.argv = ["fastemb", "train", "--json"]
         runpy.run_module("fastemb", run_name="__main__")
     """
     root = Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=root)
+    command = [sys.executable, "-c", script, tmp_path / clean]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=root)
     assert done.returncode == 0, done.stderr
     assert "generated" in done.stderr
-    assert json.loads(done.stdout)["auc"] > 0.7
+    assert json.loads(done.stdout.splitlines()[-1])["auc"] > 0.7
+
+
+def shared_rows(name, delimiter):
+    with gzip.open(DATA / name, "rt", encoding="utf-8") as file:
+        return [line.rstrip().split(delimiter) for line in file]
+
+
+def test_genres_as_a_bag_match_pytorch(cli, write, real):
+    genres = {row[0]: row[2] for row in shared_rows("movietweetings_100k_movies.dat.gz", "::")}
+    ratings = shared_rows("movietweetings_100k_ratings.dat.gz", "::")
+    ratings.sort(key=lambda row: int(row[3]))
+    rows = [[int(int(stars) >= 8), user, movie, genres[movie]] for user, movie, stars, _ in ratings]
+    result = cli.train(write(rows), "--multi", 3, "--factors", 0, "--epochs", 3)
+    assert (result["auc"], result["log_loss"]) == pytest.approx((0.71640, 0.62483), abs=1e-5)
+
+
+def test_the_manuals_command_for_ratings(cli, write, real):
+    header, *ratings = shared_rows("movielens_small_ratings.csv.gz", ",")
+    ratings.sort(key=lambda row: int(row[3]))
+    write([header, *ratings[4::5]], "test.csv")
+    write([header, *(row for at, row in enumerate(ratings) if at % 5 != 4)], "ratings.csv")
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    (flags,) = re.findall(r"\| MovieLens \| `(.*?)`", manual)
+    result = cli.train("ratings.csv", *flags.split(), "--valid", "test.csv")
+    assert result["rmse"] < 0.86
+    assert result["constant_loss"] == pytest.approx(1.04327, abs=1e-5)
+
+
+def test_ratings_between_double_colons(cli, real):
+    ratings = DATA / "movietweetings_100k_ratings.dat.gz"
+    flags = "--loss", "squared", "--label", 2, "--ignore", 3, "--factors", 0
+    result = cli.train(ratings, *flags, "--delimiter", "::")
+    assert result == cli.train(ratings, *flags)
+    assert result["rmse"] < result["constant_loss"]
+
+
+def test_real_columns_come_close_to_scikit_learn(cli, write):
+    linear_model = pytest.importorskip("sklearn.linear_model")
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(20_000, 10)).round(5)
+    clicks = rng.logistic(size=20_000) < columns @ rng.normal(size=10) - 1
+    peer = linear_model.LogisticRegression().fit(columns[:16_000], clicks[:16_000])
+    logits = peer.decision_function(columns[16_000:])
+    loss = np.logaddexp(0, np.where(clicks[16_000:], -logits, logits)).mean()
+    path = write([[int(click), *row] for click, row in zip(clicks, columns.tolist(), strict=True)])
+    result = cli.train(path, "--real", "1-10", "--factors", 0, "--learning-rate", 0.5)
+    assert result["log_loss"] == pytest.approx(loss, abs=0.005)

@@ -1,0 +1,77 @@
+"""``fastemb predict`` and ``fastemb eval``: a saved model on new rows."""
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastemb._checkpoint import Progress
+from fastemb._clicks import interrupt
+from fastemb._clicks.ahead import read_ahead
+from fastemb._clicks.model import diagnosis
+from fastemb._clicks.model.epochs import evaluate
+from fastemb._clicks.model.model import Model
+from fastemb._clicks.reading.finder import Finder
+from fastemb._clicks.reading.log import FileLog
+from fastemb.cli import _flags, _report
+
+
+def add_commands(commands: Any) -> None:
+    def command(name: str, summary: str, files: str, run: Callable[[Any], None]) -> Any:
+        parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        parser.set_defaults(run=run)
+        parser.add_argument("model", metavar="DIR", help="a folder written by fastemb train --save")
+        parser.add_argument("files", nargs="+", metavar="FILE", help=files)
+        _flags.add_format_flags(parser)
+        return parser.add_argument
+
+    add = command("eval", "score a saved model on a log", "the training columns", _eval)
+    add("--json", action="store_true", help="print the result as one JSON object")
+
+    summary = "print a click probability or a rating for each row of a log"
+    add = command("predict", summary, "the training columns; the label may be absent", _predict)
+    add("--keep", metavar="COLS", action=_flags.Join, help="columns to print before the score")
+
+
+def _eval(args: argparse.Namespace) -> None:
+    model = Model.load(args.model)
+    log = FileLog(args.files, _flags.read_format(args), model.schema, labelled=True)
+    _report.note(*log.notes, *diagnosis.unknown_values(model, log))
+    scores, squared = evaluate(model, log), model.schema.real_label
+    _report.note(*diagnosis.about_scores(scores, squared, log.name))
+    if args.json:
+        print(json.dumps(_report.as_json(scores, squared) | {"rows": scores.rows}))
+    else:
+        data = {"data": f"{log.name}: {scores.rows:,} rows"}
+        _report.print_lines(data | _report.as_lines("", scores, squared))
+
+
+def _predict(args: argparse.Namespace) -> None:
+    model = Model.load(args.model)
+    stated = _flags.read_format(args)
+    log = FileLog(args.files, stated, model.schema, labelled=False, kept=args.keep)
+    kept = {
+        each: Finder(each.source.path, each.positions.names, each.source.width).find(
+            "--keep", args.keep or ""
+        )
+        for each in log.encoders
+    }
+    _report.note(*log.notes, *diagnosis.unknown_values(model, log))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    with Progress("predicting", None) as bar, read_ahead(log.read()) as blocks:
+        for encoder, cells, examples in blocks:
+            scores = model.score(examples).astype(float)
+            if not model.schema.real_label:
+                scores = np.exp(-np.logaddexp(0, -scores))
+            lines = "%.7g\n" * len(scores) % tuple(scores.tolist())
+            if columns := kept[encoder]:
+                writer.writerows(zip(*map(cells.as_written, columns), lines.split(), strict=True))
+            else:
+                sys.stdout.write(lines)
+            interrupt.check()
+            if not sys.stdout.isatty():
+                bar.advance(len(scores))
