@@ -1,6 +1,11 @@
-"""Write a click log shaped like Criteo's: python -m benchmarks.peers._click_log FILE ROWS."""
+"""Write a click log shaped like Criteo's: python -m benchmarks.peers._click_log FILE ROWS FORMAT.
 
+FORMAT is tsv or vw. Both hold the same rows, but in vw the integers are already in their buckets.
+"""
+
+import string
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +23,7 @@ _ZIPF = 1.2
 _CHUNK = 100_000
 
 
-def write_click_log(path: str, rows: int) -> None:
+def write_click_log(path: str, rows: int, format: str) -> None:
     """Write a label, 13 integers and 26 hexadecimal ids a row, with tabs and no header."""
     import pyarrow as pa
     import pyarrow.csv
@@ -44,8 +49,26 @@ def write_click_log(path: str, rows: int) -> None:
                 logits += np.where(empty, 0, 0.25 * effect)
                 columns.append(cells)
             columns.insert(0, pa.array((rng.logistic(size=size) < logits).astype(np.int8)))
+            if format == "vw":
+                columns = [_as_vowpal_wabbit(columns)]
             names = [str(column) for column in range(len(columns))]
             pyarrow.csv.write_csv(pa.table(columns, names=names), file, options)
+
+
+def _as_vowpal_wabbit(columns: list[Any]) -> Any:
+    """Return lines in one namespace, with a letter for each column: the least text to parse."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    words = [pc.if_else(pc.equal(columns[0], 1), "1 |", "-1 |")]
+    for letter, cells in zip(string.ascii_letters, columns[1:], strict=False):
+        if pa.types.is_integer(cells.type):
+            values = cells.fill_null(0).to_numpy()
+            buckets = 3 + (np.log(np.maximum(values, 1)) ** 2).astype(int)
+            empty = cells.is_null().to_numpy(zero_copy_only=False)
+            cells = pa.array(np.where(values > 2, buckets, values), mask=empty).cast(pa.string())
+        words.append(pc.binary_join_element_wise(letter, cells.fill_null(""), ""))
+    return pc.binary_join_element_wise(*words, " ")
 
 
 def _zipf(rng: np.random.Generator, values: int, size: int) -> np.ndarray:
@@ -55,4 +78,4 @@ def _zipf(rng: np.random.Generator, values: int, size: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    write_click_log(sys.argv[1], int(sys.argv[2]))
+    write_click_log(sys.argv[1], int(sys.argv[2]), sys.argv[3])

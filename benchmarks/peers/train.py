@@ -1,118 +1,168 @@
-"""Time `fastemb train` beside the same model in PyTorch, on a generated Criteo-shaped file.
+"""Time `fastemb train` beside Vowpal Wabbit, on a generated Criteo-shaped file.
 
-Each time is a whole process: imports, reading, one epoch and the held-out scores. PyTorch runs in
-two styles, each at the thread count that was faster on a short file. All must agree on the result.
+Each time is a whole process: imports, reading, one epoch on four fifths of the rows, and the loss
+on the rest. fastemb reads the raw file. Vowpal Wabbit reads its own text, whose numbers were put in
+buckets beforehand, or the cache file that it made of that text beforehand.
 """
 
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ._torch_train import STYLES
 
-_TARGET = 5
-_PROBE_ROWS = 40_000
-_TOLERANCE = 0.003  # the first values are random, and differ between the libraries
+_PEER = "Vowpal Wabbit, text"
+_PEER_FLAGS = "-b 22 --ftrl --ftrl_alpha 0.05 --ftrl_beta 1 --loss_function logistic"
+# Name: flags, and the least speed, as a multiple of the peer's.
+_OURS = {
+    "fastemb, logistic regression": ("--factors 0", 2),
+    "fastemb, 8 factors": ("", 1.5),
+    "fastemb, logistic regression, batches of 1": ("--factors 0 --batch-size 1", 1),
+    "fastemb, 8 factors, batches of 1": ("--batch-size 1", 1),
+}
+_LEVEL_LOSS = 0.002  # a held-out loss this much above the peer's is still level
+_WARM_UP_ROWS = 20_000
+_PARTS = ("speed", "memory", "torch")
+Result = dict[str, Any]
 
 
-def _run(module: str, *arguments: object) -> dict[str, Any]:
-    """Run a module in a new process. Return the JSON it prints, with its time and peak memory."""
+def _run(module: str, *arguments: object) -> tuple[str, Result]:
+    """Run a module in a new process. Return all that it prints, and its time and peak memory."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
+    root, started = Path(__file__).parents[2], time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=root
+    ) as child:
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     seconds = time.perf_counter() - started
     if status:
-        sys.exit(f"failed: {' '.join(command)}")
+        sys.exit(f"failed: {' '.join(command)}\n{output}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(output or "{}") | {"seconds": seconds, "peak": peak}
+    return output, {"seconds": seconds, "cpu": usage.ru_utime + usage.ru_stime, "peak": peak}
 
 
-def _fastemb(factors: int, *arguments: object) -> dict[str, Any]:
-    flags = ("--label", 0, "--numeric", "1-13", "--factors", factors, "--json")
-    return _run("fastemb", "train", *arguments, *flags)
+def _run_json(module: str, *arguments: object) -> Result:
+    output, costs = _run(module, *arguments)
+    return json.loads(output.splitlines()[-1]) | costs
 
 
-def _torch(factors: int, path: Path, style: str, threads: int) -> dict[str, Any]:
-    return _run("benchmarks.peers._torch_train", path, style, threads, factors)
+def _fastemb(flags: str, *files: Path) -> Result:
+    columns = "--label", 0, "--numeric", "1-13"
+    return _run_json("fastemb", "train", *files, *columns, *flags.split(), "--json")
 
 
-def _generate(folder: Path, rows: int) -> Path:
-    path = folder.resolve() / f"clicks-{rows}.tsv"
+def _vowpal_wabbit(rows: int, *source: object) -> Result:
+    flags = *_PEER_FLAGS.split(), "--holdout_after", rows * 4 // 5
+    output, costs = _run("vowpalwabbit", *source, *flags)
+    return {"log_loss": float(re.findall(r"average loss = (\S+) h", output)[0])} | costs
+
+
+def _generate(folder: Path, rows: int, format: str = "tsv") -> Path:
+    path = folder / f"clicks-{rows}.{format}"
     if not path.exists():
-        _run("benchmarks.peers._click_log", path.with_suffix(".part"), rows)
+        _run("benchmarks.peers._click_log", path.with_suffix(".part"), rows, format)
         path.with_suffix(".part").rename(path)
     return path
 
 
-def _best_threads(factors: int, probe: Path, style: str) -> int:
-    counts = {1, os.cpu_count() or 1}
-    return min(counts, key=lambda n: _torch(factors, probe, style, n)["loop_seconds"])
-
-
-def _compare(options: argparse.Namespace, folder: Path) -> None:
-    factors = options.factors
-    probe, path = _generate(folder, min(_PROBE_ROWS, options.rows)), _generate(folder, options.rows)
-    _fastemb(factors, probe)  # fills the compile cache
-    threads = {s: options.threads or _best_threads(factors, probe, s) for s in options.styles}
-    runs: dict[str, list[dict[str, Any]]] = {}
-    for _ in range(options.repeats):
-        runs.setdefault("fastemb train", []).append(_fastemb(factors, path))
-        for style, count in threads.items():
-            name = f"PyTorch, {style}, {count} thread{'s' * (count > 1)}"
-            runs.setdefault(name, []).append(_torch(factors, path, style, count))
-
-    seconds = {name: statistics.median(r["seconds"] for r in each) for name, each in runs.items()}
-    ours = runs["fastemb train"][0]
-    print(f"{options.rows:,} rows, {path.stat().st_size / 1e6:,.0f} MB, {factors} factors\n")
-    print("| Contender | Seconds | Times fastemb's | Peak MB | Keys | AUC | Log loss |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, (run, *_) in runs.items():
+def _race(contenders: dict[str, Callable[[], Result]], repeats: int) -> dict[str, Result]:
+    """Take turns, print a table against the first contender, and return each one's medians."""
+    turns = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
+    figures = "seconds", "cpu", "peak", "log_loss"
+    results = {
+        name: {
+            figure: statistics.median(turn[name][figure] for turn in turns) for figure in figures
+        }
+        for name in contenders
+    }
+    first = next(iter(results.values()))
+    print("| Contender | Seconds | Speed | CPU seconds | Peak MB | Held-out log loss |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, result in results.items():
+        result["speed"] = first["seconds"] / result["seconds"]
         print(
-            f"| {name} | {seconds[name]:.1f} | {seconds[name] / seconds['fastemb train']:.2f} "
-            f"| {run['peak'] / 1e6:,.0f} | {run['keys']:,} | {run['auc']:.5f} "
-            f"| {run['log_loss']:.5f} |"
+            f"| {name} | {result['seconds']:.1f} | {result['speed']:.2f}x | {result['cpu']:.1f} "
+            f"| {result['peak'] / 1e6:,.0f} | {result['log_loss']:.5f} |"
         )
-        gap = max(abs(run[figure] - ours[figure]) for figure in ("auc", "log_loss"))
-        if run["keys"] != ours["keys"] or gap > _TOLERANCE:
-            sys.exit(f"{name} did not compute the same model")
-    ratio = min(list(seconds.values())[1:]) / seconds["fastemb train"]
-    verdict = "met" if ratio >= _TARGET else "missed"
-    print(f"\n{ratio:.2f}x the fastest PyTorch; the target of {_TARGET}x is {verdict}.")
+    print()
+    return results
 
-    # The file twice, with the same rows trained on: the same keys, and six times the held-out rows.
-    longer = _fastemb(factors, path, path, "--holdout", 0.6)
-    extra_rows = longer["holdout_rows"] - ours["holdout_rows"]
-    print(
-        f"The table takes {ours['nbytes'] / 1e6:,.0f} MB. {extra_rows:,} more held-out rows move "
-        f"the peak by {(longer['peak'] - ours['peak']) / extra_rows:.1f} bytes a row."
+
+def _speed(folder: Path, rows: int, repeats: int) -> None:
+    table, text = _generate(folder, rows), _generate(folder, rows, "vw")
+    cache = text.with_suffix(".cache")
+    from_cache = partial(_vowpal_wabbit, rows, "--data", text, "--cache_file", cache)
+    if not cache.exists():
+        from_cache()  # writes it; once it exists, the text is ignored
+    contenders = {
+        _PEER: partial(_vowpal_wabbit, rows, "--data", text),
+        "Vowpal Wabbit, cache file": from_cache,
+    } | {name: partial(_fastemb, flags, table) for name, (flags, _) in _OURS.items()}
+    results = _race(contenders, repeats)
+    for name, (_, target) in _OURS.items():
+        speed, gap = results[name]["speed"], results[name]["log_loss"] - results[_PEER]["log_loss"]
+        verdict = "met" if speed >= target and gap <= _LEVEL_LOSS else "missed"
+        print(f"{name}: {speed:.2f}x, log loss {gap:+.5f}; the target of {target}x is {verdict}.")
+    print()
+
+
+def _memory(folder: Path, rows: int, _: int) -> None:
+    short, long = _generate(folder, rows // 5), _generate(folder, rows)
+    print("| Rows | Flags | Table MB | Peak MB beyond it |\n|--:|---|--:|--:|")
+    for flags in "", "--shuffle":
+        for files in [short], [long, long]:
+            result = _fastemb(flags, *files)
+            table, beyond = result["nbytes"] / 1e6, (result["peak"] - result["nbytes"]) / 1e6
+            print(f"| {result['rows']:,} | {flags} | {table:,.0f} | {beyond:,.0f} |")
+    print()
+
+
+def _torch(folder: Path, rows: int, repeats: int) -> None:
+    """Race the default model as PyTorch trains it, at the thread count that suits a short file."""
+    run, probe = (
+        partial(_run_json, "benchmarks.peers._torch_train"),
+        _generate(folder, _WARM_UP_ROWS),
     )
+    table, contenders = _generate(folder, rows), {}
+    for style in STYLES:
+        times = {n: run(probe, style, n, 8)["loop_seconds"] for n in {1, os.cpu_count() or 1}}
+        threads = min(times, key=times.get)
+        contenders[f"PyTorch, {style}, {threads} thread(s)"] = partial(
+            run, table, style, threads, 8
+        )
+    _race(contenders | {"fastemb, 8 factors": partial(_fastemb, "", table)}, repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.train", description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, default=5_000_000, help="default: %(default)s")
-    add("--factors", type=int, default=8, help="default: %(default)s")
     add("--repeats", type=int, default=1, help="turns for each contender (default: %(default)s)")
-    add("--styles", nargs="+", choices=STYLES, default=list(STYLES), help="default: both")
-    add("--threads", type=int, help="PyTorch's threads (default: whichever is faster)")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS[:2], help="default: speed memory")
     add("--folder", type=Path, help="keep and reuse the generated files here")
     options = parser.parse_args()
     if options.rows < 1000 or options.repeats < 1:
         parser.error("--rows must be at least 1000, and --repeats at least 1")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
+        folder = (options.folder or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        _compare(options, folder)
+        for flags in "--factors 0", "":  # fills the compile cache
+            _fastemb(flags, _generate(folder, _WARM_UP_ROWS))
+        print(f"{options.rows:,} rows\n")
+        for part in options.parts:
+            run = {"speed": _speed, "memory": _memory, "torch": _torch}[part]
+            run(folder, options.rows, options.repeats)
 
 
 if __name__ == "__main__":
