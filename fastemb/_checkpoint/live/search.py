@@ -5,6 +5,8 @@ has a key decides its fate. Nothing read from a file is trusted: a search stays 
 key is compared before its row is given, and every loop has a fixed bound.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fastemb._checkpoint.format.hash_index import (
@@ -16,6 +18,7 @@ from fastemb._checkpoint.format.hash_index import (
 )
 from fastemb._jit import (
     Int64Ptr,
+    Kernel,
     Struct,
     UInt32Ptr,
     advance,
@@ -136,44 +139,58 @@ def _number_of(run: Run, key: int) -> int:
     return number if number != _NOT_HERE else _bisect(run.keys, run.stored, run.count, key)
 
 
-@kernel
-def _probe_layer(
-    runs: Int64Ptr, shards: int, keys: Int64Ptr, pending: Int64Ptr, count: int, places: Int64Ptr
-) -> int:
-    """The same through indexes, in three stages: fetch a bucket, fetch its best key, compare."""
-    run_of, bucket_at = on_stack(np.int64, _BLOCK), on_stack(np.int64, _BLOCK)
-    tags, guesses, left = on_stack(np.uint32, _BLOCK), on_stack(np.uint32, _BLOCK), 0
-    for step in range(count + 2 * _AHEAD):
-        if step < count:
-            key = keys[pending[step]]
-            run_of[step] = _run_for(runs, shards, key)
-            run, hashed = struct_at(run_of[step], Run), hash_of(key)
-            tags[step] = np.int64(hashed) & run.tag_mask
-            bucket_at[step] = home_bucket(hashed, run.buckets) * BUCKET_ENTRIES
-            prefetch(run.index, bucket_at[step])
-        j = step - _AHEAD
-        if 0 <= j < count:
-            run, guess = struct_at(run_of[j], Run), np.uint32(EMPTY)
-            bucket = advance(run.index, bucket_at[j])
-            for k in range(BUCKET_ENTRIES):
-                guess = min(guess, np.uint32(bucket[k] ^ tags[j]))
-            guesses[j] = guess
-            prefetch(run.keys, min(np.int64(guess), run.count))
-            if run.places:
-                prefetch(run.places, min(np.int64(guess), run.count))
-        j -= _AHEAD
-        if j >= 0:
-            run, i, number = struct_at(run_of[j], Run), pending[j], guesses[j]
-            if number >= run.count and run.index[bucket_at[j] + BUCKET_ENTRIES - 1] == EMPTY:
-                number = _NOT_HERE
-            elif number >= run.count or run.keys[number] != keys[i]:
-                number = _number_of(run, keys[i])
-            if number == _NOT_HERE:
-                pending[left] = i
-                left += 1
-            else:
-                places[i] = _place(run, number)
-    return left
+@inline
+def _fields(address: int) -> tuple[Any, ...]:
+    run = struct_at(address, Run)
+    return run.keys, run.count, run.index, run.buckets, run.tag_mask
+
+
+def _prober(is_sharded: bool) -> Kernel:
+    def probe_layer(
+        runs: Int64Ptr, shards: int, keys: Int64Ptr, pending: Int64Ptr, count: int, places: Int64Ptr
+    ) -> int:
+        """The same through indexes, in three stages: fetch a bucket, fetch its best key, compare."""
+        run_of, bucket_at = on_stack(np.int64, _BLOCK), on_stack(np.int64, _BLOCK)
+        tags, guesses, left = on_stack(np.uint32, _BLOCK), on_stack(np.uint32, _BLOCK), 0
+        only, fields = runs[0], _fields(runs[0])  # with one shard, these stay in registers
+        for step in range(count + 2 * _AHEAD):
+            if step < count:
+                key = keys[pending[step]]
+                if is_sharded:
+                    run_of[step] = _run_for(runs, shards, key)
+                _, _, index, buckets, mask = _fields(run_of[step]) if is_sharded else fields
+                hashed = hash_of(key)
+                tags[step] = np.int64(hashed) & mask
+                bucket_at[step] = at = home_bucket(hashed, buckets) * BUCKET_ENTRIES
+                prefetch(index, at)
+            j = step - _AHEAD
+            if 0 <= j < count:
+                held, size, index, _, _ = _fields(run_of[j]) if is_sharded else fields
+                bucket, tag, guess = advance(index, bucket_at[j]), tags[j], np.uint32(EMPTY)
+                for k in range(BUCKET_ENTRIES):
+                    guess = min(guess, np.uint32(bucket[k] ^ tag))
+                guesses[j] = guess
+                prefetch(held, min(np.int64(guess), size))
+            j -= _AHEAD
+            if j >= 0:
+                held, size, index, _, _ = _fields(run_of[j]) if is_sharded else fields
+                run = struct_at(run_of[j] if is_sharded else only, Run)
+                i, number = pending[j], guesses[j]
+                if number >= size and index[bucket_at[j] + BUCKET_ENTRIES - 1] == EMPTY:
+                    number = _NOT_HERE
+                elif number >= size or held[number] != keys[i]:
+                    number = _number_of(run, keys[i])
+                if number == _NOT_HERE:
+                    pending[left] = i
+                    left += 1
+                else:
+                    places[i] = _place(run, number)
+        return left
+
+    return Kernel(probe_layer, variant="sharded" if is_sharded else "whole")
+
+
+_probe_shards, _probe_run = _prober(True), _prober(False)
 
 
 @kernel
@@ -188,8 +205,10 @@ def find(layers: Layers, keys: Int64Ptr, count: int, places: Int64Ptr) -> int:
         for layer in range(layers.count):
             runs = advance(layers.runs, layers.edges[layer])
             shards = layers.edges[layer + 1] - layers.edges[layer]
-            if struct_at(runs[0], Run).index:
-                left = _probe_layer(runs, shards, wanted, pending, left, found)
+            if struct_at(runs[0], Run).index and shards == 1:
+                left = _probe_run(runs, shards, wanted, pending, left, found)
+            elif struct_at(runs[0], Run).index:
+                left = _probe_shards(runs, shards, wanted, pending, left, found)
             else:
                 left = _bisect_layer(runs, shards, wanted, pending, left, found)
         for i in range(size):
