@@ -2,7 +2,7 @@
 
 A snapshot begins an epoch. A row stamped no later is as it was; any other was set aside before its
 first change. Each read locks the table briefly. Where the room for rows set aside would not hold a
-step's, that step waits for the snapshot to end.
+step's, that step waits until enough of them have been written.
 """
 
 import itertools
@@ -43,6 +43,7 @@ _MOST_RANGES = 24  # each costs a pass over the index, so huge tables get larger
 _SLICE_BUCKETS = 1 << 16  # that one lock lasts for
 _SLICE_KEYS = 1 << 16
 _SAMPLE = 1 << 14
+_RECLAIMS = 32  # at most, in one pass over a section; each looks at every row that is aside
 
 
 class FrozenSection:
@@ -56,6 +57,7 @@ class FrozenSection:
         self._since = base and base[0]
         self._events = base and section.changes.events_since(base[1])
         self.aside = _room_aside(section, engine.file is not None)
+        self._written = 0  # rows, since room was last reclaimed
 
     def changes(self) -> tuple[Int64s, Int64s, Int64s | None]:
         """Return the sorted keys that are new or changed since the base, their rows, and the
@@ -100,9 +102,33 @@ class FrozenSection:
             self._read(self._copy, rows, blocks)
             self._engine.require_intact()
 
-    def is_written_below(self, key: int) -> None:
-        """Promise to ask no more about smaller keys, which then need not be set aside."""
-        self.aside.unsaved_from = key
+    def is_written_below(self, key: int, count: int) -> None:
+        """Promise, after `count` more rows, to ask no more about smaller keys. They then need no
+        room aside. Only the thread that lists keys may call this."""
+        aside = self.aside
+        aside.unsaved_from, self._written = key, self._written + count
+        if aside.size > aside.room // 2 and self._written > self.size // _RECLAIMS:
+            self._written = 0
+            unneeded = np.flatnonzero(self._entries_aside()[:, ASIDE_KEY] < key)
+            for stop in range(len(unneeded), 0, -_SLICE_KEYS):
+                self._read(self._drop, unneeded[max(0, stop - _SLICE_KEYS) : stop])
+            self._read(_wake_steps, self._engine)
+
+    def _drop(self, places: Int64s) -> None:
+        """Give the places of the last unneeded entries to those at the end.
+
+        Another reader may be at work, and finds a row whole at its old place or at its new one.
+        """
+        aside, size = self.aside, self.aside.size - len(places)
+        holes, stays = places[places < size], np.ones(len(places), np.bool_)
+        stays[places[len(holes) :] - size] = False
+        moved = size + np.flatnonzero(stays)
+        for area in (aside.entries, aside.records, aside.usage):
+            if area.size:
+                items = area.view(f"V{area.nbytes // aside.room}")
+                items[holes] = items[moved]
+        aside.places[aside.entries[holes * ASIDE_FIELDS + ASIDE_ROW]] = holes
+        aside.size = size
 
     def _read(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         return locked([self._engine], False, action, *arguments)
@@ -214,9 +240,22 @@ def _begin(bases: Mapping[Engine, Mark | None], hold: Hold) -> list[Snapshot]:
         engine.wait_for_save()
     snapshots = [Snapshot(engine, base) for engine, base in bases.items()]
     for engine in bases:
-        engine.save = hold
+        engine.save = _renewed(hold, lambda: hold or None)
     at_once([action for snapshot in snapshots for action in snapshot.beginning])
     return snapshots
+
+
+def _renewed(hold: Hold, keeper: Callable[[], object]) -> Hold:
+    new = Hold(hold.refusal)
+    new.keeper = keeper
+    return new
+
+
+def _wake_steps(engine: Engine) -> None:
+    """Swap the save's hold for a new one, so that the writes which wait for it try again."""
+    if old := engine.save:
+        engine.save = _renewed(old, old.keeper)
+        old.is_over = True
 
 
 def _end(engines: Sequence[Engine]) -> None:

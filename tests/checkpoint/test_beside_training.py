@@ -18,7 +18,16 @@ from fastemb._checkpoint.live import workers
 from fastemb._checkpoint.tools.inspect import inspect
 from fastemb._engine import snapshots
 from fastemb._index import changes
-from tests.checkpoint.states import DIM, KEYS, POLICIES, new_collection, new_table, state, train
+from tests.checkpoint.states import (
+    DIM,
+    KEYS,
+    POLICIES,
+    contents,
+    new_collection,
+    new_table,
+    state,
+    train,
+)
 from tests.checkpoint.test_deltas import change_at_random
 
 
@@ -101,6 +110,25 @@ def test_at_the_limit_a_step_waits_for_the_save_and_lookups_do_not(monkeypatch):
     large.join()
     assert seen == [True, 2, (100, DIM)] and table.step == 3
     assert state(fastemb.load("saved")) == state(twin)
+
+
+@pytest.mark.parametrize("policy", [None, policies.LRU(2000)])
+def test_written_rows_give_their_room_back_to_later_steps(policy, tiny_buffers, monkeypatch):
+    monkeypatch.setattr(snapshots, "LEAST_ASIDE_BYTES", 0)
+    table, keys = new_table(0, eviction=policy), np.arange(1000)
+    table.apply_gradients(keys, np.random.default_rng(0).normal(size=(1000, DIM)))
+    expected, changed = contents(table.retrieve()), set()
+
+    def change_the_next(written_below, _):
+        # A write from the saving thread would raise if it found no room.
+        if len(ahead := keys[written_below : min(written_below, 1000) + 300]):
+            fresh = [key for key in ahead if key not in changed]
+            table.apply_gradients(fresh, np.ones((len(fresh), DIM)))
+            changed.update(fresh)
+
+    before_each_call(monkeypatch, snapshots.FrozenSection, "is_written_below", change_the_next)
+    fastemb.save(table, "saved")
+    assert len(changed) > 900 and contents(fastemb.load("saved").retrieve()) == expected
 
 
 def test_a_delta_on_the_latest_link_of_either_chain_reads_only_that_manifest(monkeypatch):

@@ -211,10 +211,10 @@ class _Copier:
         with Workers(listing.counts.stored * entry_size, backlog=backlog) as workers:
             for keys in workers.results(self._pieces(listing, size)):
                 if is_last_pass:
-                    self._frozen.is_written_below(min(int(keys[-1]) + 1, MAX_INT64))
+                    self._frozen.is_written_below(min(int(keys[-1]) + 1, MAX_INT64), len(keys))
                     progress.advance(len(keys))
         if is_last_pass:
-            self._frozen.is_written_below(MAX_INT64)
+            self._frozen.is_written_below(MAX_INT64, 0)
 
     def _pieces(self, listing: _Listing, size: int) -> Iterator[Callable[[], Int64s]]:
         position = 0

@@ -149,7 +149,7 @@ def _prober(is_sharded: bool) -> Kernel:
     def probe_layer(
         runs: Int64Ptr, shards: int, keys: Int64Ptr, pending: Int64Ptr, count: int, places: Int64Ptr
     ) -> int:
-        """The same through indexes, in three stages: fetch a bucket, fetch its best key, compare."""
+        """The same by index, in three stages: fetch a bucket, fetch its best key, compare."""
         run_of, bucket_at = on_stack(np.int64, _BLOCK), on_stack(np.int64, _BLOCK)
         tags, guesses, left = on_stack(np.uint32, _BLOCK), on_stack(np.uint32, _BLOCK), 0
         only, fields = runs[0], _fields(runs[0])  # with one shard, these stay in registers
