@@ -11,7 +11,19 @@ from collections.abc import Iterator
 import numba
 
 from ._data import BATCHES, DISTRIBUTIONS
-from ._steps import ROWS, SMALL, Benchmark, Steps, filled_table, median_ratio, require, resident_batches, resident_steps, sweep, threads
+from ._steps import (
+    ROWS,
+    SMALL,
+    Benchmark,
+    Steps,
+    filled_table,
+    median_ratio,
+    require,
+    resident_batches,
+    resident_steps,
+    sweep,
+    threads,
+)
 from ._targets import tracked
 
 

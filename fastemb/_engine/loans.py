@@ -115,9 +115,7 @@ def give_back(loans: Sequence[Loan]) -> None:
                 loan.engine.file.announce_change()
             loan.engine.compile_limits()
         steps, work = [(loan.engine, loan.step) for loan in loans], sum(loan.work for loan in loans)
-        features = b"".join(
-            bare_feature(loan.step.address, loan.keys) for loan in loans
-        )
+        features = b"".join(bare_feature(loan.step.address, loan.keys) for loan in loans)
         status = take_steps.on_structs(threads_for(work), features, len(loans))
         training.provide(steps, features, work, status)
         training.report(steps)

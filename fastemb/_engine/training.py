@@ -1,5 +1,6 @@
 """Python's side of a step: pack the call, and provide whatever the native side finds lacking."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -107,5 +108,13 @@ def warn_of_overflow(engine: "Engine", cause: str) -> None:
             f"{cause}, so that row no longer trains. table.stats()['overflowed'] counts these. "
             "Clip the gradients or lower the learning rate; remove() lets a key start afresh",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=_depth_of_caller(),
         )
+
+
+def _depth_of_caller() -> int:
+    """Return the `stacklevel` of the nearest code outside fastemb."""
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fastemb."):
+        depth, frame = depth + 1, frame.f_back
+    return depth

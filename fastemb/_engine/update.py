@@ -12,17 +12,17 @@ from fastemb._jit import (
     LINE,
     FloatPtr,
     Kernel,
-    kernel,
     Pointer,
     advance,
     cast,
     cell,
     fetch_add,
     inline,
+    kernel,
     move_bytes,
     on_stack,
-    prefetch_span,
     prefetch,
+    prefetch_span,
 )
 from fastemb._jit.lanes import LANES, bits_of, count_true, fill, load, store, where
 from fastemb._jit.rules import Shape

@@ -20,6 +20,7 @@ from fastemb._jit import (
     kernel,
     move_bytes,
     null,
+    prefetch_span,
     share,
     struct,
     threads_for,
@@ -28,6 +29,7 @@ from fastemb._jit.lanes import LANES, add_lanes, fill, load
 from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
 from fastemb._records.batch import Feature
 from fastemb._records.reading import Finder
+from fastemb._records.schema import rows_ahead
 
 _STREAMS = 4  # the hardware fetches further ahead when it follows several
 _FLOATS_A_TASK = 1 << 14
@@ -79,11 +81,21 @@ def _has_non_finite(values: FloatPtr, count: int) -> bool:
 
 @kernel
 def _find_non_finite(task: Task, values: FloatPtr, dim: int, pitch: int, found: Int64Ptr) -> None:
-    rows = 1 if pitch == dim else task.last - task.first
-    length = dim * (task.last - task.first) // rows
-    for row in range(task.first, task.first + rows):
-        if _has_non_finite(advance(values, row * pitch), length):
-            found[0] = 1
+    if pitch == dim:
+        is_flawed = _has_non_finite(
+            advance(values, task.first * dim), (task.last - task.first) * dim
+        )
+    else:
+        total, ahead = fill(0), rows_ahead(4 * dim)
+        for row in range(task.first, task.last):
+            prefetch_span(values, (row + ahead) * pitch, dim, True)
+            part = fill(0)
+            for column in range(0, dim, LANES):
+                part = part + load(advance(values, row * pitch), column, dim) * 0.0
+            total = total + part
+        is_flawed = add_lanes(total) != 0
+    if is_flawed:
+        found[0] = 1
 
 
 def is_finite(values: Float32s) -> bool:

@@ -113,7 +113,10 @@ class Gradients:
     def packed(self, table: int, siblings: int) -> bytes:
         batch, occurrences = self.batch, 0 if self.occurrences is None else id(self.occurrences)
         keys, values = id(batch.keys), id(self.values)
-        return pack_head(table, keys, batch.size, values, self.pitch, 0, occurrences, siblings) + batch.pooling
+        return (
+            pack_head(table, keys, batch.size, values, self.pitch, 0, occurrences, siblings)
+            + batch.pooling
+        )
 
 
 def pitch_of(rows: Float32s) -> int:

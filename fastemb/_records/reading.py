@@ -121,10 +121,14 @@ class Reader(Struct):
         has_bags = batch.offsets is not None
         if batch.size >= self.compiled_below[has_bags]:
             self.compile(batch.size, has_bags)
-        return pack_head(self.address, id(batch.keys), batch.size, id(out), pitch, reads_zeros, 0, 0) + batch.pooling
+        return (
+            pack_head(self.address, id(batch.keys), batch.size, id(out), pitch, reads_zeros, 0, 0)
+            + batch.pooling
+        )
 
     def compile_all(self) -> None:
         threads_for(MAX_INT64)
+        Batch.of_bags(np.empty(0, np.int64), np.zeros(1, np.int64), None, "mean")
         look_up_features.on_structs  # noqa: B018
         for keys, has_bags in itertools.product((0, MAX_INT64), (False, True)):
             self.compile(keys, has_bags)

@@ -1,12 +1,11 @@
 import copy
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from fastemb import Bags, Collection, FastembError, GradientBuffer, Table, init, optim, policies
-from tests.core.support import random_grads, state
+from tests.support import in_parallel, random_grads, state
 
 
 def zeros_table(dim=1):
@@ -84,29 +83,40 @@ def test_unlike_tables_side_by_side_match_their_own_steps():
                 weights = rng.uniform(1, 2, len(keys))
                 offsets = np.arange(0, len(keys) + 1, 4)
                 batch[name] = Bags(keys, offsets, weights=weights, combiner="mean")
-        rows = model.lookup(batch)
+        with in_parallel():
+            rows = model.lookup(batch)
         grads = {name: random_grads(rng, *found.shape) for name, found in rows.items()}
         with pytest.raises(ValueError, match=r"grads\['4'\]\[0, 0\] is inf"):
             model.apply_gradients(batch, grads | {"4": np.full_like(grads["4"], np.inf)})
-        model.apply_gradients(batch, grads)
+        with in_parallel():
+            model.apply_gradients(batch, grads)
         for name, table in apart.items():
             assert rows[name].tobytes() == table.lookup(batch[name]).tobytes()
             table.apply_gradients(batch[name], grads[name])
             assert state(table) == state(model.tables[name])
 
 
-def test_a_lookup_that_was_cut_short_leaves_the_next_step_nothing_stale(monkeypatch):
+def test_a_step_uses_nothing_stale_from_the_last_lookup():
     tables = {name: zeros_table() for name in "abcd"}
     model, keys = Collection(tables), np.arange(20_000)
     batch, grads = dict.fromkeys(tables, keys), dict.fromkeys(tables, np.ones((len(keys), 1)))
     for _ in range(4):
-        model.apply_gradients(batch, grads)  # its recycled buffers now hold these keys' rows
+        model.apply_gradients(batch, grads)
+    model.lookup(batch)
     tables["a"].remove(keys[:15_000])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fastemb._collection.run_strands", Mock(side_effect=KeyboardInterrupt))
-        model.lookup(batch)
+    tables["b"].remove(keys[:15_000])
+    tables["b"].lookup(keys)
+    tables["b"].compact()
     model.apply_gradients(batch, grads)
-    assert tables["a"].lookup(keys).ravel().tolist() == [-1] * 15_000 + [-5] * 5000
+    for name in "ab":
+        assert tables[name].lookup(keys).ravel().tolist() == [-1] * 15_000 + [-5] * 5000
+
+
+def test_stats_are_given_by_table():
+    model = shared()
+    model.lookup({"seen": [1, 1], "user": [2]})
+    assert model.stats() == {name: table.stats() for name, table in model.tables.items()}
+    assert sorted(stats["misses"] for stats in model.stats().values()) == [1, 2]
 
 
 @pytest.mark.parametrize(

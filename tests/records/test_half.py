@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fastemb import Table, init, optim
-from tests.core.support import random_grads, state
+from tests.support import random_grads, state
 
 TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 pytestmark = pytest.mark.parametrize("dtype", TYPES)

@@ -1,7 +1,5 @@
 """Threads, forks, signals and awkward installs."""
 
-import copy
-import itertools
 import os
 import platform
 import signal
@@ -12,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fastemb import Collection, FastembError, GradientBuffer, Table, init, optim, policies
-from tests.core.support import run_python, state
+from fastemb import Collection, FastembError, GradientBuffer, Table, init, optim
+from tests.support import run_python
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 
@@ -29,7 +27,7 @@ def test_results_are_the_same_bits_on_1_2_and_4_threads():
         import numba, numpy as np
         from fastemb import Bags, Table, optim
         from fastemb.policies import LFU, MinCount
-        from tests.core.support import state
+        from tests.support import in_parallel, state
 
         for threads in (1, 2, 4):
             numba.set_num_threads(threads)
@@ -44,8 +42,10 @@ def test_results_are_the_same_bits_on_1_2_and_4_threads():
                     keys = rng.zipf(1.1, 60_000) if step else np.full(60_000, 5)
                     bags = Bags.from_lengths(keys, [6] * 10_000, weights=rng.random(60_000))
                     ids = keys if step % 2 else bags
-                    seen.append(table.lookup(ids).tobytes())
-                    table.apply_gradients(ids, rng.standard_normal(table.lookup(ids).shape))
+                    with in_parallel():
+                        seen.append((rows := table.lookup(ids)).tobytes())
+                    with in_parallel():
+                        table.apply_gradients(ids, rng.standard_normal(rows.shape))
                 seen.append(repr(state(table)))
             print(hashlib.sha256(repr(seen).encode()).hexdigest())
         print(numba.threading_layer())
@@ -192,48 +192,6 @@ def test_an_interrupt_lands_between_steps():
         signal.signal(signal.SIGALRM, previous)
 
 
-def is_interrupted(calls, action, *arguments):
-    """Run `action` with a Ctrl-C at the start of the function that follows `calls` others."""
-    seen, previous = itertools.count(), sys.getprofile()
-
-    def profile(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith("fastemb")
-        if event == "call" and is_ours and next(seen) == calls:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        action(*arguments)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(previous)
-    return False
-
-
-def test_an_interrupted_step_evicts_in_full_or_changes_nothing():
-    admission = policies.MinCount(2, max_keys=1)
-    lru = counting_table(eviction=policies.LRU(2), admission=admission)
-    start = Collection({"lru": lru, "ttl": counting_table(eviction=policies.TTL(1))})
-
-    def step(model, first):
-        keys = first + np.array([0, 0, 1, 1, 2, 3])
-        model.apply_gradients(*(dict.fromkeys(model.tables, x) for x in (keys, np.ones((6, 3)))))
-
-    def states(model):
-        return [state(table) for table in model.tables.values()]
-
-    step(start, 0)
-    lru.assign([50], np.ones((1, 3)))  # over the limit, which only a step may put right
-    step(end := copy.deepcopy(start), 10)
-    before, after, outcomes = states(start), states(end), set()
-    for calls in itertools.count():
-        if not is_interrupted(calls, step, model := copy.deepcopy(start), 10):
-            break
-        outcomes.add([before, after].index(states(model)))
-    assert outcomes == {0, 1}
-
-
 def test_threads_that_add_to_a_buffer_and_read_it_lose_nothing():
     buffer = GradientBuffer(1)
 
@@ -294,12 +252,6 @@ def test_a_second_process_compiles_nothing_and_imports_no_framework():
 def test_it_trains_with_no_cache_and_no_special_instructions():
     printed = run_python(
         """
-        from numba.core import caching
-
-        def read_only(self):
-            raise PermissionError("read-only file system")
-
-        caching._CacheLocator.ensure_cache_path = read_only
         from fastemb import Table, optim
 
         table = Table(17, optimizer=optim.SGD(0.5), dtype="float16")
@@ -307,6 +259,7 @@ def test_it_trains_with_no_cache_and_no_special_instructions():
         print(table.lookup([1, 2]).tobytes().hex())
         """,
         NUMBA_CPU_NAME="generic",
+        NUMBA_CACHE_DIR=os.devnull,
     )
     table = Table(17, optimizer=optim.SGD(0.5), dtype="float16")
     table.apply_gradients([1, 1], [[1] * 17, [0.3] * 17])

@@ -1,13 +1,14 @@
 import copy
 import pickle
+import pydoc
 
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastemb import Rows, Table, init, optim, policies, shard_of
-from tests.core.support import EDGE_KEYS, random_grads, state
+from fastemb import Bags, Rows, Table, init, optim, policies, shard_of
+from tests.support import EDGE_KEYS, random_grads, state
 
 
 def sgd_table(dim=2, **options):
@@ -266,3 +267,54 @@ def test_a_result_too_large_for_the_caches_is_right_at_any_alignment(misplaced):
     out = room[start : start + expected.size].reshape(expected.shape)
     assert np.array_equal(table.lookup(keys, out=out), expected)
     assert np.array_equal(table.lookup(keys), expected)
+
+
+def test_options_are_readable_and_make_the_same_table():
+    options = {
+        "seed": 2**64 - 1,
+        "dtype": "bfloat16",
+        "initializer": init.Uniform(1, 2),
+        "admission": policies.MinCount(2),
+        "eviction": policies.TTL(3),
+        "check_finite": False,
+    }
+    table = Table(3, **options)
+    assert {name: getattr(table, name) for name in options} == options
+    assert_array_equal(Table(3, initializer=Table(3).initializer).lookup(5), Table(3).lookup(5))
+    with pytest.raises(AttributeError):
+        table.seed = 1
+
+
+def test_in_takes_one_key():
+    table = trained([1, -1])
+    assert (1 in table, np.uint64(2**64 - 1) in table, 2 in table) == (True, True, False)
+    for key, cause in ([1], "table.contains"), (1.0, "integers"), ("a", "hash_keys"):
+        with pytest.raises(TypeError, match=cause):
+            key in table  # noqa: B015
+
+
+def test_retrieve_takes_keys():
+    table = trained([1, 1, 5, 5, 7, 7, 9], admission=policies.MinCount(4))
+    every, some = table.retrieve(), table.retrieve(keys=[[7, 9], [1, 7], [100, 100]])
+    assert (some.keys.tolist(), some.waiting.keys.tolist()) == ([1, 7], [9])
+    assert_array_equal(some.values, every.values[[0, 2]])
+    assert_array_equal(some.slots["momenta"], every.slots["momenta"][[0, 2]])
+    assert (some.counts.tolist(), len(table.retrieve(keys=[]))) == ([6, 6], 0)
+
+
+def test_lookups_and_misses_count_this_objects_keys():
+    table = sgd_table(3)
+    table.assign([1], np.ones((1, 3)))
+    table.lookup([1, 1, 2])
+    table.lookup(Bags([2, 3, 1], [0, 3]), missing="zeros")
+    with pytest.raises(KeyError):
+        table.lookup([1, 4], missing="error")
+    table.contains([5]), table.retrieve(), table.apply_gradients([6], np.ones((1, 3)))
+    table.lookup(np.arange(100_000))
+    assert (table.stats()["lookups"], table.stats()["misses"]) == (100_008, 100_002)
+    assert copy.deepcopy(table).stats()["lookups"] == 0
+
+
+def test_help_shows_readable_signatures():
+    text = pydoc.render_doc(Table, renderer=pydoc.plaintext)
+    assert "lookup(" in text and "_SupportsArray" not in text

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastemb import Table, optim
-from tests.core.support import state
+from tests.support import state
 
 
 def filled(path):

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastemb import Bags, Table, optim
 from fastemb.policies import LFU, LRU, TTL, MinCount
-from tests.core.model import Model
-from tests.core.support import EDGE_KEYS, random_grads
+from tests.model import Model
+from tests.support import EDGE_KEYS, random_grads
 
 DIM = 3
 
@@ -53,7 +53,14 @@ def play(table, model, rng, pool, most, rounds, exact=True):
             table.compact()
         elif action < 0.23:
             table = copy.deepcopy(table)
-        elif action < 0.45:
+        elif action < 0.3 and getattr(table.optimizer, "lazy_adam", True):
+            with table.borrow(keys) as block:
+                grads = random_grads(rng, len(block.keys), DIM)
+                for i in range(min(len(grads), 100)):
+                    block.update(i, grads[i])
+            assert block.keys[block.index].tolist() == keys.tolist()
+            model.borrow(keys, dict(zip(block.keys.tolist(), grads[:100], strict=False)))
+        elif action < 0.5:
             offsets = np.sort([0, *rng.integers(0, len(keys) + 1, 5), len(keys)])
             weights = rng.random(len(keys), np.float32) + 0.5 if rng.random() < 0.5 else None
             combiner = "sum" if exact else rng.choice(["sum", "mean", "sqrtn"])

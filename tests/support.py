@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -6,7 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-ROOT = Path(__file__).parents[2]
+from fastemb._jit import threads_for
+from fastemb._jit.crew import pool
+
+ROOT = Path(__file__).parents[1]
 EDGE_KEYS = [0, -1, -2, -(2**63), 2**63 - 1]
 
 
@@ -20,6 +24,14 @@ def _state_of(rows):
         return None
     arrays = [rows.keys, rows.values, rows.counts, rows.last_steps, *rows.slots.values()]
     return [rows.step, _state_of(rows.waiting), *(a is None or a.tobytes() for a in arrays)]
+
+
+@contextlib.contextmanager
+def in_parallel():
+    """Require that a call inside uses the threads, however busy the machine is, if it has two."""
+    before, pool.resting_until = pool.parallel_calls, 0
+    yield
+    assert pool.parallel_calls > before or threads_for(2**40) == 1
 
 
 def random_grads(rng, *shape):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastemb import Bags, FastembError, Rows, Table, init, optim, policies, shard_of
-from tests.core.support import run_python, state
+from tests.support import run_python, state
 
 ONES = np.ones((2, 2), np.float32)
 READ_ONLY = np.broadcast_to(ONES, (2, 2))
@@ -161,7 +161,7 @@ def test_running_out_of_memory_changes_nothing():
         import resource
         import numpy as np
         from fastemb import Bags, Table, optim
-        from tests.core.support import state
+        from tests.support import state
 
         table, grads = Table(4096, optimizer=optim.SGD(1.0)), np.ones((1, 4096), np.float32)
         table.apply_gradients(Bags(np.arange(5000) % 3, [0, 5000]), grads)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fastemb import Table, init, shard_of
-from tests.core.support import EDGE_KEYS
+from tests.support import EDGE_KEYS
 
 NORMAL = NormalDist()
 GOLDEN = {

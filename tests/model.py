@@ -18,6 +18,22 @@ class Model(ReferenceTable):
 
     def apply_gradients(self, keys, grads, learning_rate=None):
         keys = np.ravel(keys)
+        kept = self._count(keys)
+        super().apply_gradients(keys[kept], np.reshape(grads, (-1, self.dim))[kept], learning_rate)
+        self._evict()
+
+    def borrow(self, keys, grad_of):
+        """A borrow of `keys`, with one update of each key that has a gradient."""
+        admitted = dict.fromkeys(keys[self._count(keys)].tolist())
+        self.step += 1
+        for key in admitted:
+            self._create(key)
+            if key in grad_of:
+                self._update(key, grad_of[key], self.optimizer.learning_rate)
+        self._evict()
+
+    def _count(self, keys):
+        """Count a step's keys, and say which are admitted."""
         step = self.step + 1
         for key, seen in Counter(keys.tolist()).items():
             if key not in self.rows:
@@ -29,9 +45,7 @@ class Model(ReferenceTable):
                 self.admitted += 1
             self.counts[key] += seen
             self.last_steps[key] = step
-        kept = np.array([key not in self.waiting for key in keys.tolist()], bool)
-        super().apply_gradients(keys[kept], np.reshape(grads, (-1, self.dim))[kept], learning_rate)
-        self._evict()
+        return np.array([key not in self.waiting for key in keys.tolist()], bool)
 
     def _evict(self):
         policy, victims = self.eviction, []

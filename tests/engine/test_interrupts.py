@@ -1,0 +1,139 @@
+"""Ctrl-C at every point of every operation leaves it whole or not begun, and nothing locked."""
+
+import copy
+import itertools
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fastemb
+from fastemb import Bags, Collection, Rows, Table, optim, policies
+from fastemb._engine import locking
+from tests.support import in_parallel, state
+
+DIM = 3
+KEYS = np.array([0, 0, 1, 1, 2, 3, 40, 40, 41])
+
+
+def is_interrupted(point, action):
+    """Run `action` with a Ctrl-C at one of the points in fastemb where Python handles signals."""
+    seen = itertools.count()
+
+    def profile(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("fastemb")
+        if event in ("call", "c_return") and is_ours and next(seen) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        action()
+    except KeyboardInterrupt as interrupt:
+        return interrupt  # its traceback stays alive, as at a prompt
+    finally:
+        sys.setprofile(None)
+    return None
+
+
+def both(value):
+    return {"lru": value, "ttl": value}
+
+
+def trained():
+    options = {"optimizer": optim.Adagrad(0.1), "admission": policies.MinCount(2, max_keys=3)}
+    lru = Table(DIM, eviction=policies.LRU(5), **options)
+    ttl = Table(DIM, seed=1, optimizer=optim.Adagrad(0.1), eviction=policies.TTL(2))
+    model, keys = Collection(both(lru) | {"ttl": ttl}), np.array([0, 0, 5, 5, 6, 6, 7, 7, 1, 8])
+    model.apply_gradients(both(keys), both(np.ones((len(keys), DIM))))
+    lru.assign([50, 51, 52], np.ones((3, DIM)))  # over the limit, which only a step may put right
+    return model
+
+
+def borrow(model, folder):
+    with model.borrow(both(KEYS)) as blocks:
+        for block in blocks.values():
+            block.update(0, np.ones(DIM))
+
+
+def on_table(method):
+    return lambda model, folder: method(model.tables["lru"])
+
+
+MANY = np.arange(100, 700)  # enough to move the records and to grow the index
+ROWS = Rows(keys=[1, 5], values=np.ones((2, DIM)), step=9, waiting=Rows(keys=[60], values=[[]]))
+OPERATIONS = {
+    "lookup": lambda model, _: model.lookup(both(Bags(KEYS, [0, 4, 9], combiner="mean"))),
+    "step": lambda model, _: model.apply_gradients(both(KEYS), both(np.ones((9, DIM)))),
+    "growing step": on_table(lambda t: t.apply_gradients(MANY.repeat(2), np.ones((1200, DIM)))),
+    "borrow": borrow,
+    "assign": on_table(lambda table: table.assign([1, *MANY], np.ones((601, DIM)))),
+    "load": on_table(lambda table: table.load(ROWS)),
+    "remove": on_table(lambda table: table.remove([0, 1, 5])),
+    "compact": on_table(Table.compact),
+    "optimizer": on_table(lambda table: setattr(table, "optimizer", optim.Adam(0.1))),
+    "read": on_table(lambda t: (t.keys(), t.stats(), 5 in t, t.top_k(np.ones((1, DIM)), 2))),
+    "pickle": on_table(pickle.dumps),
+    "warmup": on_table(fastemb.warmup),
+    "save": lambda model, folder: fastemb.save(model, folder / "saved"),
+    "apply_delta": lambda model, folder: fastemb.apply_delta(model, folder / "delta"),
+}
+
+
+def states(model):
+    return [(state(table), table.optimizer) for table in model.tables.values()]
+
+
+def used_further(model):
+    """Change the tables from another thread, which would hang on a lock that had leaked."""
+    model.apply_gradients(both(KEYS + 1), both(np.ones((9, DIM))))
+    for table in model.tables.values():
+        table.remove(table.keys()[1:])
+        assert len(table) == 1
+    return states(model)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_interrupted_operation_is_whole_or_not_begun(name, tmp_path):
+    start, operation = trained(), OPERATIONS[name]
+    fastemb.save(start, tmp_path / "base")
+    OPERATIONS["step"](later := fastemb.load(tmp_path / "base"), None)
+    fastemb.save(later, tmp_path / "delta", base=tmp_path / "base")
+
+    def fresh():
+        if name == "apply_delta":
+            return fastemb.load(tmp_path / "base")
+        model = copy.deepcopy(start)
+        if name == "compact":
+            model.tables["lru"].remove([0, 5])
+        return model
+
+    operation(end := fresh(), tmp_path)
+    outcomes = [states(fresh()), states(end)]
+    futures, seen = [used_further(fresh()), used_further(end)], set()
+    with ThreadPoolExecutor(1) as other:
+        for point in itertools.count():
+            model = fresh()
+            if not (interrupt := is_interrupted(point, lambda m=model: operation(m, tmp_path))):
+                break
+            assert not locking._calls, interrupt.__traceback__
+            seen.add(outcome := outcomes.index(states(model)))
+            if name == "save":
+                assert states(fastemb.load(tmp_path / "saved")) == outcomes[0]
+            if name == "apply_delta" and outcome == 0:
+                operation(model, tmp_path)
+                outcome = 1
+            assert other.submit(used_further, model).result(60) == futures[outcome], point
+    assert point > 10 and seen == {0, int(outcomes[0] != outcomes[1])}
+
+
+def test_an_interrupted_parallel_call_leaves_the_threads_free():
+    table, keys = Table(16), np.arange(50_000)
+    table.lookup(keys)
+    for point in itertools.count():
+        if not is_interrupted(point, lambda: table.lookup(keys)):
+            break
+        with in_parallel():
+            table.lookup(keys)
+    assert point > 5
