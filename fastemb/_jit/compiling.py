@@ -6,6 +6,7 @@ is compiled again as part of its caller.
 """
 
 import contextlib
+import gc
 import hashlib
 import inspect
 import logging
@@ -101,7 +102,13 @@ class Native:
             return internals.load_function(code, allocates=self._options.get("_nrt", False))
         _announce(self.__name__)
         function = internals.renamed(self._body, f"{self.__name__}_{digest}")
-        address, code = internals.compile_function(function, self.parameters, **self._options)
+        collects = gc.isenabled()
+        try:
+            gc.disable()  # the collector would take a sixth of the time, and find little
+            address, code = internals.compile_function(function, self.parameters, **self._options)
+        finally:
+            if collects:
+                gc.enable()
         if digest:
             cache.write(self.__name__, digest, pickle.dumps(code))
         return address

@@ -63,6 +63,7 @@ class WrappedTable:
 
         def step(_: None, padded: Padded, grads: Float32s, rate: Any) -> None:
             ids, rate = padded.ids(), constant_rate if rate is None else rate
+            _refuse_if_borrowed(self.table)
             self.table.apply_gradients(ids, shaped_for(ids, grads), learning_rate=rate)
 
         call_on_host(step, None, padded, grads, traced_rate, writes=True)
@@ -115,6 +116,8 @@ class WrappedCollection:
 
         def step(_: None, padded: dict[str, Padded], grads: dict[str, Float32s], rate: Any) -> None:
             ids = {name: keys.ids() for name, keys in padded.items()}
+            for name in ids:
+                _refuse_if_borrowed(self._table(name))
             self.collection.apply_gradients(
                 ids,
                 {name: shaped_for(ids[name], grads[name]) for name in ids},
@@ -168,6 +171,12 @@ def _require_optimizer(name: str, table: Table) -> None:
             f"{name} is for a table with no optimizer, which takes no gradients; "
             "pass optimizer= or set table.optimizer"
         )
+
+
+def _refuse_if_borrowed(table: Table) -> None:
+    """A step may run on one of XLA's threads, for which the borrower itself may be waiting."""
+    if getattr(table._backend, "borrow", None):
+        raise FastembError("a compiled step cannot wait for a borrowed table; call it after the `with`")
 
 
 @overload

@@ -20,7 +20,7 @@ def cases():
         for dim in DIMS:
             for dtype in DTYPES:
                 is_quick = (dim, dtype) == (DIMS[number % 4], DTYPES[number % 3])
-                marks = [] if is_quick else [pytest.mark.grid]
+                marks = [] if is_quick else [pytest.mark.thorough]
                 yield pytest.param(
                     rule, dim, dtype, marks=marks, id=f"{rule.__name__}-{dim}-{dtype}"
                 )
