@@ -124,8 +124,12 @@ class Inbox:
     def _next(self) -> list[Change]:
         """Return a change that is due, or one from each rank, or nothing."""
         worlds: dict[int, dict[int, Change]] = {}  # by their size, and then by rank
+        limits = [clock for clock in self._pauses.values() if clock]
         for change, _ in self._waiting.values():
-            if not self._is_due(change):
+            sender, number = change.sender, change.number
+            if number != self._clock.get(sender, 0) + 1:
+                continue
+            if self._pauses and not any(number <= clock.get(sender, 0) for clock in limits):
                 continue
             if change.rank is None:
                 return [change]
@@ -135,8 +139,3 @@ class Inbox:
             if len(world) == size:
                 return [world[rank] for rank in range(size)]
         return []
-
-    def _is_due(self, change: Change) -> bool:
-        sender, number = change.sender, change.number
-        limits = [clock.get(sender, 0) for clock in self._pauses.values()]
-        return number == self._clock.get(sender, 0) + 1 and number <= max(limits, default=number)

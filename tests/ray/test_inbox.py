@@ -58,6 +58,18 @@ async def test_a_paused_shard_catches_up_and_goes_no_further(shard):
 
 
 @scenario
+async def test_a_large_world_steps_in_rank_order_when_the_last_pause_ends(shard):
+    for rank in reversed(range(2000)):
+        await shard.send(f"{rank}:", 1, Rank(rank, 2000))
+        if rank % 20 == 1:
+            shard.inbox._pauses[str(rank)] = {}
+    for token in list(shard.inbox._pauses):
+        assert shard.made == []
+        shard.inbox.resume(token)
+    assert shard.made == [[f"{rank}:1" for rank in range(2000)]]
+
+
+@scenario
 async def test_a_pause_whose_owner_is_gone_ends(shard):
     shard.inbox.pause("p")
     task = await shard.send("a", 1)

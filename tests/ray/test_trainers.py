@@ -10,8 +10,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastemb
-from fastemb.ray import distribute
+from fastemb._tables.inputs import as_gradients
+from fastemb.ray import _actor, distribute
 from fastemb.ray._client import Client
+from fastemb.ray._inbox import Rank
+from fastemb.ray._sender import sender_to
 from fastemb.ray._shards import Shards
 
 from . import criteo
@@ -111,12 +114,11 @@ def test_ranks_must_agree_on_the_rate(twins):
 
 def test_more_ranks_than_ray_lets_an_actor_wait_for_by_default(twins):
     (local, remote), world_size = twins.table("tally"), 1100
-    ranks = [
-        remote.synchronous(rank=rank, world_size=world_size, timeout=120)
-        for rank in range(world_size)
-    ]
-    for future in together(*[partial(rank.apply_gradients, [6000], ONES[:1]) for rank in ranks]):
-        future.result()
+    shards, gradients = remote._client.shards, as_gradients("ids", [6000], "grads", ONES[:1], 5)
+    requests = [{"tally": piece} for piece in remote._backend.router.pieces([gradients], None)]
+    for rank in range(1, world_size):  # without waiting, since so many threads would starve Ray
+        sender_to(shards, Rank(rank, world_size))._send(shards, _actor.step, requests)
+    remote.synchronous(rank=0, world_size=world_size).apply_gradients([6000], ONES[:1])
     local.apply_gradients([6000], world_size * ONES[:1])
     assert_same(remote, local)
 

@@ -1,0 +1,42 @@
+"""The layers that take a table train a handle to the same bits."""
+
+import numpy as np
+import pytest
+
+from .twins import POOL, assert_same, assert_same_bits
+
+
+@pytest.mark.parametrize("as_parameter", [False, True])
+def test_torch(twins, as_parameter):
+    torch = pytest.importorskip("torch")
+    import fastemb.torch
+
+    keys, losses = torch.from_numpy(np.tile(POOL, 2)), []
+    for twin in twins:
+        model = fastemb.torch.EmbeddingCollection(twin, as_parameter=as_parameter)
+        optimizer = fastemb.torch.Optimizer(model)
+        rows = model({"plain": keys, "also_plain": keys[:9], "counted": keys})
+        losses.append(sum(own.square().sum() for own in rows.values()))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[0] == losses[1]
+    for name in "plain", "counted":
+        assert_same(*twins.table(name))
+
+
+def test_jax(twins):
+    jax = pytest.importorskip("jax")
+    from fastemb.jax import split_keys, wrap
+
+    def step(table, keys):
+        rows = table.lookup(keys)
+        table.apply_gradients(keys, 2 * rows)
+        return rows
+
+    found = [
+        np.asarray(jax.jit(lambda keys, own=own: step(wrap(own), keys))(split_keys(POOL)))
+        for own in twins.table("half")
+    ]
+    jax.effects_barrier()
+    assert_same_bits(*found)
+    assert_same(*twins.table("half"))
