@@ -125,6 +125,22 @@ class DistributedTable(Handle, Table):
     """A `Table` whose rows live on Ray actors. It refuses `borrow`.
 
     `distribute` and `load` make one. Sizes and totals are sums over the shards.
+
+    Parameters
+    ----------
+    client, name
+        Supplied by those functions.
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import fastemb.ray
+    >>> table = fastemb.ray.distribute(fastemb.Table(4), num_shards=1)
+    >>> pending = table.prefetch([7, 8])
+    >>> pending.result().shape
+    (2, 4)
+    >>> table.close()
     """
 
     _backend: Sharded
@@ -144,16 +160,6 @@ class DistributedTable(Handle, Table):
         ----------
         ids, missing
             As for `Table.lookup`.
-
-        Examples
-        --------
-        After ``ray.init()``:
-
-        >>> import fastemb.ray
-        >>> with fastemb.ray.distribute(fastemb.Table(4), num_shards=1) as table:
-        ...     pending = table.prefetch([7, 8])
-        ...     pending.result().shape
-        (2, 4)
         """
         read = self._backend, as_batch("ids", ids), None, self.dim
         finish = self._client.start_lookup([read], check_choice("missing", missing, MISSING))
@@ -170,6 +176,25 @@ class DistributedCollection(Handle, Collection):
     """A `Collection` whose rows live on Ray actors. It refuses `borrow`.
 
     `distribute` and `load` make one. Each shard holds a part of every table.
+
+    Parameters
+    ----------
+    client, features
+        Supplied by those functions.
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import fastemb.ray
+    >>> empty = fastemb.Collection({"users": fastemb.Table(4)})
+    >>> model = fastemb.ray.distribute(empty, num_shards=1)
+    >>> model.prefetch({"users": [7, 8]}).result()["users"].shape
+    (2, 4)
+    >>> model.apply_gradients({}, {})  # as a rank with no data does
+    >>> model.stats()["users"]["lookups"]
+    2
+    >>> model.close()
     """
 
     _tables: dict[str, DistributedTable]
@@ -192,17 +217,6 @@ class DistributedCollection(Handle, Collection):
         Parameters
         ----------
         batch : mapping of feature name to ids or Bags
-
-        Examples
-        --------
-        After ``ray.init()``:
-
-        >>> import fastemb.ray
-        >>> empty = fastemb.Collection({"users": fastemb.Table(4)})
-        >>> with fastemb.ray.distribute(empty, num_shards=1) as model:
-        ...     pending = model.prefetch({"users": [7, 8]})
-        ...     pending.result()["users"].shape
-        (2, 4)
         """
         finish, features = self._client.start_lookup(self._reads(batch), "init"), list(batch)
         return PendingLookup(lambda: dict(zip(features, finish(), strict=True)))
@@ -214,7 +228,13 @@ class DistributedCollection(Handle, Collection):
         *,
         learning_rate: float | None = None,
     ) -> None:
-        """As `Collection.apply_gradients`. It returns when every shard has taken the step."""
+        """As `Collection.apply_gradients`. It returns when every shard has taken the step.
+
+        Parameters
+        ----------
+        batch, grads, learning_rate
+            As there. A rank with no data passes empty mappings.
+        """
         super().apply_gradients(batch, grads, learning_rate=learning_rate)
         if not batch:  # the other ranks wait even for one that has no data
             self._client.step([])

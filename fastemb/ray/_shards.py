@@ -28,6 +28,17 @@ class ShardError(FastembError):
     """A shard is dead, unreachable or out of step with the others. The message names it.
 
     Close the handle, and open the last checkpoint with `load`.
+
+    Examples
+    --------
+    >>> import fastemb.ray
+    >>> def step_or_restore(table, keys, grads):
+    ...     try:
+    ...         table.apply_gradients(keys, grads)
+    ...         return table
+    ...     except fastemb.ray.ShardError:
+    ...         table.close()
+    ...         return fastemb.ray.load("last", num_shards=table.num_shards)
     """
 
 
