@@ -24,15 +24,12 @@ from ._torch_train import STYLES
 _PEER = "Vowpal Wabbit, text"
 _PEER_FLAGS = "-b 22 --ftrl --ftrl_alpha 0.05 --ftrl_beta 1 --loss_function logistic"
 # Name: flags, and the least speed, as a multiple of the peer's.
-_OURS = {
-    "fastemb, logistic regression": ("--factors 0", 2),
-    "fastemb, 8 factors": ("", 1.5),
-    "fastemb, logistic regression, batches of 1": ("--factors 0 --batch-size 1", 1),
-    "fastemb, 8 factors, batches of 1": ("--batch-size 1", 1),
+_OURS = {"fastemb, logistic regression": ("--factors 0", 2), "fastemb, 8 factors": ("", 1.5)}
+_ONE_BY_ONE = {
+    f"{name}, batches of 1": (f"{flags} --batch-size 1", 1) for name, (flags, _) in _OURS.items()
 }
 _LEVEL_LOSS = 0.002  # a held-out loss this much above the peer's is still level
 _WARM_UP_ROWS = 20_000
-_PARTS = ("speed", "memory", "torch")
 Result = dict[str, Any]
 
 
@@ -100,17 +97,30 @@ def _race(contenders: dict[str, Callable[[], Result]], repeats: int) -> dict[str
 
 
 def _speed(folder: Path, rows: int, repeats: int) -> None:
-    table, text = _generate(folder, rows), _generate(folder, rows, "vw")
+    text = _generate(folder, rows, "vw")
     cache = text.with_suffix(".cache")
     from_cache = partial(_vowpal_wabbit, rows, "--data", text, "--cache_file", cache)
     if not cache.exists():
         from_cache()  # writes it; once it exists, the text is ignored
-    contenders = {
-        _PEER: partial(_vowpal_wabbit, rows, "--data", text),
-        "Vowpal Wabbit, cache file": from_cache,
-    } | {name: partial(_fastemb, flags, table) for name, (flags, _) in _OURS.items()}
+    _race_the_peer(folder, rows, repeats, _OURS, {"Vowpal Wabbit, cache file": from_cache})
+
+
+def _one_by_one(folder: Path, rows: int, repeats: int) -> None:
+    _race_the_peer(folder, rows, repeats, _ONE_BY_ONE, {})
+
+
+def _race_the_peer(
+    folder: Path,
+    rows: int,
+    repeats: int,
+    ours: dict[str, tuple[str, float]],
+    others: dict[str, Callable[[], Result]],
+) -> None:
+    table, text = _generate(folder, rows), _generate(folder, rows, "vw")
+    contenders = {_PEER: partial(_vowpal_wabbit, rows, "--data", text), **others}
+    contenders |= {name: partial(_fastemb, flags, table) for name, (flags, _) in ours.items()}
     results = _race(contenders, repeats)
-    for name, (_, target) in _OURS.items():
+    for name, (_, target) in ours.items():
         speed, gap = results[name]["speed"], results[name]["log_loss"] - results[_PEER]["log_loss"]
         verdict = "met" if speed >= target and gap <= _LEVEL_LOSS else "missed"
         print(f"{name}: {speed:.2f}x, log loss {gap:+.5f}; the target of {target}x is {verdict}.")
@@ -145,11 +155,12 @@ def _torch(folder: Path, rows: int, repeats: int) -> None:
 
 
 def main() -> None:
+    parts = {"speed": _speed, "one-by-one": _one_by_one, "memory": _memory, "torch": _torch}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.train", description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, default=5_000_000, help="default: %(default)s")
     add("--repeats", type=int, default=1, help="turns for each contender (default: %(default)s)")
-    add("--parts", nargs="+", choices=_PARTS, default=_PARTS[:2], help="default: speed memory")
+    add("--parts", nargs="+", choices=parts, default=list(parts)[:3], help="default: all but torch")
     add("--folder", type=Path, help="keep and reuse the generated files here")
     options = parser.parse_args()
     if options.rows < 1000 or options.repeats < 1:
@@ -161,8 +172,7 @@ def main() -> None:
             _fastemb(flags, _generate(folder, _WARM_UP_ROWS))
         print(f"{options.rows:,} rows\n")
         for part in options.parts:
-            run = {"speed": _speed, "memory": _memory, "torch": _torch}[part]
-            run(folder, options.rows, options.repeats)
+            parts[part](folder, options.rows, options.repeats)
 
 
 if __name__ == "__main__":

@@ -80,11 +80,20 @@ def _half_norm(row: Pointer, width: int) -> Any:
 
 
 @inline
+def _by_column(column: int, for_weight: Any, for_factors: Any) -> Any:
+    """Return lanes for the columns from `column` on."""
+    return lanes.where(lanes.lane_numbers() + column < 1, lanes.fill(for_weight), for_factors)
+
+
+@inline
 def _place_row(work: Any, place: int, row: Pointer, width: int) -> None:
+    if width == 1:
+        work.rows[place] = row[0]
+        return
     work.norms[place] = norm = _half_norm(row, width)
-    work.rows[place * _stride(width)] = row[0] - norm
-    for column in range(1, width):
-        work.rows[place * _stride(width) + column] = row[column]
+    for column in range(0, width, LANES):
+        placed = lanes.load(row, column, width) - _by_column(column, norm, _ZERO)
+        lanes.store(advance(work.rows, place * _stride(width)), column, _stride(width), placed)
 
 
 @inline
@@ -156,10 +165,16 @@ def _take_gradient(
 ) -> None:
     """Finish a key's gradient in `grad`, and clear its place for the next batch."""
     summed, penalty = advance(work.grads, place * _stride(width)), l2 * work.uses[place]
-    pull = penalty - (work.curvatures[place] if scaled else summed[0])
-    for column in range(width):
-        grad[column] = summed[column] + (pull if column else penalty) * row[column]
-        summed[column] = 0
+    if width == 1:
+        grad[0], summed[0] = summed[0] + penalty * row[0], _ZERO
+    else:
+        pull = penalty - (work.curvatures[place] if scaled else summed[0])
+        for column in range(0, width, LANES):
+            own = lanes.load(row, column, width) * _by_column(column, penalty, pull)
+            lanes.store(
+                grad, column, _stride(width), lanes.load(summed, column, _stride(width)) + own
+            )
+            lanes.store(summed, column, _stride(width), lanes.fill(_ZERO))
     work.place_of[work.listed[place]] = work.curvatures[place] = work.uses[place] = 0
 
 
@@ -173,7 +188,8 @@ def _build(width: int) -> tuple[Callable[..., None], Callable[..., None]]:
         all_values, starts, work = data_of(arrays[0]), data_of(arrays[1]), _pointers(work_arrays)
         labels, weights = data_of(arrays[2]), data_of(arrays[3])
         rows, index = data_of(block.values), data_of(arrays[4])
-        scaled, grad = len(arrays[0]) > 0, np.empty(width, np.float32)
+        scaled, room = len(arrays[0]) > 0, np.empty(_stride(width), np.float32)
+        grad, padded_grad = room[:width], data_of(room)
         for first in range(0, len(scores), size):
             last = min(first + size, len(scores))
             free = _list_keys(work, advance(index, starts[first]), starts[last] - starts[first])
@@ -193,7 +209,7 @@ def _build(width: int) -> tuple[Callable[..., None], Callable[..., None]]:
 
             for place in range(1, free):
                 own = advance(rows, work.listed[place] * width)
-                _take_gradient(work, place, own, scaled, loss.l2, data_of(grad), width)
+                _take_gradient(work, place, own, scaled, loss.l2, padded_grad, width)
                 block.update(work.listed[place], grad)
             for column in range(width):
                 grad[column] = 0 if column else total_error

@@ -12,7 +12,7 @@ from fastemb._checks import Float32s, Int64s
 from fastemb._clicks.reading.cells import find, is_digit, is_space, skip_spaces, tidy
 from fastemb._clicks.reading.numbers import LARGEST, parse_decimal
 from fastemb._clicks.reading.recurrence import note_key
-from fastemb._jit import Pointer, array_kernel, data_of, inline
+from fastemb._jit import Pointer, advance, array_kernel, data_of, inline
 from fastemb._keys.xxh64 import hash_span, load_word
 
 # What a column's cells hold. From LIST on, a cell gives any number of keys.
@@ -45,6 +45,11 @@ def column_salts(count: int) -> Int64s:
 
 
 @inline
+def _row_of(matrix: Any, row: int) -> Pointer:
+    return advance(data_of(matrix), row * matrix.shape[1])
+
+
+@inline
 def _pointers(out: Output) -> Output:
     keys, values, starts = data_of(out.keys), data_of(out.values), data_of(out.starts)
     return Output(keys, values, starts, data_of(out.minima), data_of(out.counts))
@@ -63,19 +68,25 @@ def fill_keys(
     """Fill the output. Return the row and the place of a word that cannot be read, or -1."""
     text, out = data_of(text_array), _pointers(output_arrays)
     size, has_values, count = len(text_array), len(output_arrays.values) > 0, 0
+    kinds, columns, salts = (
+        data_of(features.kinds),
+        data_of(features.columns),
+        data_of(features.salts),
+    )
     for row in range(len(starts)):
         out.starts[row] = count
+        row_starts, row_ends = _row_of(starts, row), _row_of(ends, row)
         for feature in range(len(features.kinds)):
-            kind, salt = features.kinds[feature], features.salts[feature]
-            column, value = _u(features.columns[feature]), 1.0
+            kind, salt = kinds[feature], salts[feature]
+            column, value = columns[feature], 1.0
             if kind == CATEGORY:
-                start, end = int64(starts[row, column]), int64(ends[row, column])
+                start, end = row_starts[column], row_ends[column]
                 code = hash_span(text, size, start, end, 0)
                 note_key(out.minima, out.counts, feature, code, start < end)
             elif kind == BUCKET:
-                code = int(buckets[row, column])
+                code = int(_row_of(buckets, row)[column])
             elif kind == REAL:
-                code, value = 0, reals[row, column]
+                code, value = 0, _row_of(reals, row)[column]
                 if not abs(value) > 0:  # zero or missing
                     continue
             else:
