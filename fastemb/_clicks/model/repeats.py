@@ -10,9 +10,10 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from fastemb._jit import array_kernel, data_of
+from fastemb._jit import array_kernel, data_of, inline, prefetch
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
+_AHEAD = 48
 
 
 def merge_repeats(first: int, keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], Any]:
@@ -23,20 +24,22 @@ def merge_repeats(first: int, keys: NDArray[np.int64]) -> tuple[NDArray[np.int64
     return distinct[:count], index
 
 
+@inline
+def _slot_of(key: int, bits: int) -> int:
+    return int64(np.uint64(key) * _SCATTER >> np.uint64(64 - bits))
+
+
 @array_kernel
 def _merge(key_array: Any, bits: int, slot_array: Any, distinct_array: Any, out: Any) -> int:
     keys, distinct, index = data_of(key_array), data_of(distinct_array), data_of(out)
     slots, mask, count = data_of(slot_array), len(slot_array) - 1, 1  # a key's place, or 0
     for cell in range(len(key_array)):
-        # Listing the key first makes a free slot look like a match, so new and repeated keys
-        # share one path and only a collision branches.
-        distinct[count] = key = keys[cell]
-        slot = int64(np.uint64(key) * _SCATTER >> np.uint64(64 - bits))
-        while True:
-            place = slots[slot] + (slots[slot] == 0) * count
-            if distinct[place] == key:
-                break
+        prefetch(slots, _slot_of(keys[min(cell + _AHEAD, len(key_array) - 1)], bits))
+        key, slot = keys[cell], _slot_of(keys[cell], bits)
+        while slots[slot] and distinct[slots[slot]] != key:
             slot = (slot + 1) & mask
-        slots[slot] = index[cell] = place
-        count += place == count
+        if not slots[slot]:
+            slots[slot], distinct[count] = count, key
+            count += 1
+        index[cell] = slots[slot]
     return count
