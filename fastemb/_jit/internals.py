@@ -95,7 +95,6 @@ def use_cache(
         def load_overload(self, signature: Any, context: Any) -> Any:
             if (stored := read(repr(signature))) is None:
                 return None
-            context.refresh()
             rtsys.initialize(context)
             return compiler.CompileResult._rebuild(context, *pickle.loads(stored))
 
