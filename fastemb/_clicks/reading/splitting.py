@@ -65,9 +65,9 @@ def split(block: bytes, delimiter: str, *, quotes: bool = True, first_line: int 
 
 def count_plain_rows(block: bytes, delimiter: str) -> int:
     """Return the number of lines if each is sure to be one row, and otherwise 0."""
-    if b'"' in block:
+    if not block or b'"' in block:
         return 0
-    line_feeds, may_be_blank = _survey(padded(block), ord(delimiter[0]))
+    line_feeds, may_be_blank = _survey(np.frombuffer(block, np.uint8), ord(delimiter[0]))
     return 0 if may_be_blank else line_feeds
 
 
@@ -100,9 +100,9 @@ def _find_marks(text_array: Any, one: int, other: int, flags_array: Any, marks_a
 
 @array_kernel
 def _survey(text_array: Any, delimiter: int) -> tuple[int, bool]:
-    """Count the line feeds, and see whether a line may be blank."""
-    text, last = data_of(text_array), len(text_array) - len(PADDING) - 1
-    mark, line_feeds = np.uint8(delimiter), int(last >= 0)
+    """Count the line feeds, of which the last byte is one, and see whether a line may be blank."""
+    text, last = data_of(text_array), len(text_array) - 1
+    mark, line_feeds = np.uint8(delimiter), 1
     doubt = np.uint8((text[0] <= _SPACE) | (text[0] == mark))
     for start in range(0, last, 1 << 15):
         some = np.uint16(0)  # a narrow sum takes more bytes to a vector
