@@ -111,18 +111,31 @@ def _measure(panel: FloatPtr, dim: int, norms: FloatPtr) -> None:
 
 
 @inline
-def _multiply(panel: Pointer, tile: Pointer, dim: int, queries: int, scores: Pointer) -> None:
-    """Score the tile's first `queries`, a constant, so that their totals become registers."""
-    totals = on_stack(np.float32, _TILE_SCORES)
-    for query in range(queries):
-        _put(totals, query, fill(0))
+def _score_one(panel: Pointer, tile: Pointer, dim: int, scores: Pointer) -> None:
+    total = fill(0)
     for column in range(dim):
-        values = _get(panel, column)
-        for query in range(queries):
-            factor = tile[column * TILE + query]
-            _put(totals, query, multiply_add(values, factor, _get(totals, query)))
-    for query in range(queries):
-        _put(scores, query, _get(totals, query))
+        total = multiply_add(_get(panel, column), tile[column * TILE], total)
+    _put(scores, 0, total)
+
+
+@inline
+def _score_tile(panel: Pointer, tile: Pointer, dim: int, scores: Pointer) -> None:
+    # Spelled out, since the compiler would keep an array of totals in memory.
+    total0 = total1 = total2 = total3 = total4 = total5 = fill(0)
+    for column in range(dim):
+        values, factors = _get(panel, column), advance(tile, column * TILE)
+        total0 = multiply_add(values, factors[0], total0)
+        total1 = multiply_add(values, factors[1], total1)
+        total2 = multiply_add(values, factors[2], total2)
+        total3 = multiply_add(values, factors[3], total3)
+        total4 = multiply_add(values, factors[4], total4)
+        total5 = multiply_add(values, factors[5], total5)
+    _put(scores, 0, total0)
+    _put(scores, 1, total1)
+    _put(scores, 2, total2)
+    _put(scores, 3, total3)
+    _put(scores, 4, total4)
+    _put(scores, 5, total5)
 
 
 @kernel
@@ -138,9 +151,9 @@ def scan_rows(task: Task, scan: Scan, keys: Int64Ptr, rows: Int64Ptr) -> None:
             _measure(panel, dim, norms)
         for first in range(0, queries, TILE):
             if first + 1 == queries:
-                _multiply(panel, advance(tiles, first * dim), dim, 1, scores)
+                _score_one(panel, advance(tiles, first * dim), dim, scores)
             else:
-                _multiply(panel, advance(tiles, first * dim), dim, TILE, scores)
+                _score_tile(panel, advance(tiles, first * dim), dim, scores)
             for query in range(first, min(first + TILE, queries)):
                 own = advance(scores, (query - first) * LANES)
                 if is_cosine:
