@@ -24,23 +24,26 @@ from ..search import MEMORY, memory_beyond_result
 from .__main__ import _positive
 from ._turns import median_seconds
 
-TABLES = ("live", "mapped", "int8")
+TABLES = {
+    "plain": "rows alone, in memory",
+    "training": "with Adagrad's slots between the rows",
+    "mapped": "a mapped float32 serving checkpoint",
+    "int8": "a mapped int8 one, which has no target since faiss reads float32",
+}
 
 
 def _target(queries: int) -> Target:
     return Target(at_least=1 if queries <= 16 else 0.8)
 
 
-def _tables(values: np.ndarray, kinds: list[str], folder: Path) -> dict[str, fastemb.Table]:
-    """Return a table in training, with Adagrad's slots between its rows, and its replicas."""
-    live = fastemb.Table(values.shape[1], optimizer=fastemb.optim.Adagrad(0.01))
-    live.assign(scramble(np.arange(len(values))), values)
-    tables = {}
-    for kind in kinds:
-        if kind != "live":
-            fastemb.save(live, folder / kind, serving="float32" if kind == "mapped" else kind)
-        tables[kind] = live if kind == "live" else fastemb.load(folder / kind, mmap=True)
-    return tables
+def _table(kind: str, values: np.ndarray, folder: Path) -> fastemb.Table:
+    optimizer = fastemb.optim.Adagrad(0.01) if kind == "training" else None
+    table = fastemb.Table(values.shape[1], optimizer=optimizer)
+    table.assign(scramble(np.arange(len(values))), values)
+    if kind in ("plain", "training"):
+        return table
+    fastemb.save(table, folder / kind, serving="float32" if kind == "mapped" else kind)
+    return fastemb.load(folder / kind, mmap=True)
 
 
 def _faiss_settings(values: np.ndarray, k: int) -> dict[str, Callable]:
@@ -68,8 +71,8 @@ def _check(kind: str, found: fastemb.Neighbors, scores: np.ndarray, rows: np.nda
 def compare(options: argparse.Namespace, folder: Path) -> list[list[str]]:
     rng = np.random.default_rng(0)
     values = rng.standard_normal((options.rows, options.dim), np.float32)
-    tables, peers = _tables(values, options.tables, folder), _faiss_settings(values, options.k)
-    lines = []
+    tables = {kind: _table(kind, values, folder) for kind in options.tables}
+    peers, lines = _faiss_settings(values, options.k), []
     for count in options.queries:
         queries = rng.standard_normal((count, options.dim), np.float32)
         calls = {kind: partial(table.top_k, queries, options.k) for kind, table in tables.items()}
@@ -94,7 +97,8 @@ def main() -> None:
     add("--dim", type=_positive, default=64, help="default: %(default)s")
     add("--k", type=_positive, default=20, help="default: %(default)s")
     add("--queries", type=_positive, nargs="+", default=[1, 16, 256], help="default: %(default)s")
-    add("--tables", nargs="+", choices=TABLES, default=TABLES, help="the last two are for serving")
+    kinds = "; ".join(f"{kind}: {meaning}" for kind, meaning in TABLES.items())
+    add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help=kinds)
     add("--repeats", type=_positive, default=7, help="turns a side (default: %(default)s)")
     add("--small", action="store_true", help="20,000 rows and one turn, to see that it runs")
     options = parser.parse_args()

@@ -127,9 +127,9 @@ class InProcess(Backend):
         self.require_intact()
         return found
 
+    @abc.abstractmethod
     def pieces(self) -> Pieces:
         """List all keys with their row numbers, for a caller who has locked the table."""
-        return pieces_among(self.reader.finder, self.keys())
 
     def warm_up(self) -> None:
         locked([self], False, self.reader.compile_all)

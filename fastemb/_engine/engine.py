@@ -14,6 +14,7 @@ from fastemb._checks import MAX_INT64, Float32s, Int64s
 from fastemb._engine import idle_rows, limits, transfer
 from fastemb._engine.backend import Change, InProcess
 from fastemb._engine.compaction import compact_section
+from fastemb._engine.listing import pieces_of
 from fastemb._engine.locking import Blocked, Hold, locked
 from fastemb._engine.options import Options
 from fastemb._engine.rows import Rows
@@ -43,7 +44,7 @@ from fastemb._records.reading import Reader, reader_by_row
 from fastemb._records.schema import LAST_STEP, Column, Records, Schema
 from fastemb._records.widths import width_for
 from fastemb._records.writing import create_kernel, encode, replace_slots
-from fastemb._search.search import Pieces, pieces_of_index
+from fastemb._search.search import Pieces
 from fastemb.optim import Optimizer
 
 _INHERITED = (
@@ -152,7 +153,7 @@ class Engine(InProcess):
         return keys
 
     def pieces(self) -> Pieces:
-        return pieces_of_index(self.rows.index, self.rows.size)
+        return pieces_of(self.rows)
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         return locked([self], False, transfer.retrieve, self, num_shards, shard_id, keys)

@@ -33,6 +33,9 @@ from fastemb._records.schema import Records, rows_ahead
 from fastemb._search.heaps import Heaps, offer
 
 TILE = 6
+LEAST_SQUARES, MOST_SQUARES = np.float32(2.0**-60), np.float32(2.0**100)
+"""Between these, a row's sum of squares is safe from underflow and overflow."""
+
 _TILE_SCORES = TILE * LANES
 
 
@@ -99,7 +102,7 @@ def _sum_of_squares(panel: Pointer, dim: int) -> Lanes:
 def _measure(panel: FloatPtr, dim: int, norms: FloatPtr) -> None:
     """Find each row's length, or 1 for a row of zeros."""
     squares = _sum_of_squares(panel, dim)
-    is_tiny, is_huge = squares < 2.0**-60, squares > 2.0**100
+    is_tiny, is_huge = squares < LEAST_SQUARES, squares > MOST_SQUARES
     if count_true(is_tiny | is_huge):  # a cosine ignores scale, so move these into float32's range
         scale = where(is_tiny, fill(2.0**90), where(is_huge, fill(2.0**-80), fill(1)))
         for column in range(dim):
@@ -108,14 +111,6 @@ def _measure(panel: FloatPtr, dim: int, norms: FloatPtr) -> None:
     _put(norms, 0, where(squares > 0, squares, 1))
     for lane in range(LANES):
         norms[lane] = np.sqrt(norms[lane])
-
-
-@inline
-def _score_one(panel: Pointer, tile: Pointer, dim: int, scores: Pointer) -> None:
-    total = fill(0)
-    for column in range(dim):
-        total = multiply_add(_get(panel, column), tile[column * TILE], total)
-    _put(scores, 0, total)
 
 
 @inline
@@ -150,10 +145,7 @@ def scan_rows(task: Task, scan: Scan, keys: Int64Ptr, rows: Int64Ptr) -> None:
         if is_cosine:
             _measure(panel, dim, norms)
         for first in range(0, queries, TILE):
-            if first + 1 == queries:
-                _score_one(panel, advance(tiles, first * dim), dim, scores)
-            else:
-                _score_tile(panel, advance(tiles, first * dim), dim, scores)
+            _score_tile(panel, advance(tiles, first * dim), dim, scores)
             for query in range(first, min(first + TILE, queries)):
                 own = advance(scores, (query - first) * LANES)
                 if is_cosine:

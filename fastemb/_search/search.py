@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastemb._checks import Float32s, Int64s
-from fastemb._index.buckets import HashIndex
 from fastemb._jit import LINE, threads_for, work_of
 from fastemb._jit.lanes import LANES
-from fastemb._keys.mixing import HASHES
 from fastemb._records.batch import Batch
 from fastemb._records.formats import RowFormat
 from fastemb._records.reading import Finder
@@ -19,6 +17,7 @@ from fastemb._records.widths import width_for
 from fastemb._search.heaps import Heaps, sort_best_first
 from fastemb._search.neighbors import Neighbors, no_neighbors
 from fastemb._search.panels import TILE, Scan, decode_kernel, scan_rows
+from fastemb._search.sieve import Sieve, sieve_kernel
 
 METRICS = ("dot", "cosine")
 PIECE = 1 << 17
@@ -69,14 +68,6 @@ def find_neighbors(
     return found
 
 
-def pieces_of_index(index: HashIndex, size: int) -> Pieces:
-    """List the `size` keys of an index, by ranges of their hashes."""
-    count = -(-size // PIECE)
-    for number in range(count):
-        hashes = HASHES * number // count, HASHES * (number + 1) // count
-        yield index.entries(min(size, PIECE + PIECE // 16), hashes)
-
-
 def pieces_among(finder: Finder, ordered: Int64s) -> Pieces:
     """List those of some sorted keys that have rows, without their repeats."""
     for start in range(0, len(ordered), PIECE):
@@ -124,5 +115,10 @@ def _scan_piece(scan: Scan, format: RowFormat, keys: Int64s, rows: Int64s) -> No
     if scan.panels is None or len(scan.panels) < threads * scan.panel_size:
         room = np.empty(threads * scan.panel_size + LANES, np.float32)
         scan.panels = room[-room.ctypes.data % LINE // 4 :]
-    scan.decode = decode_kernel(format, width_for(len(keys), scan.dim)[0]).address
-    scan_rows.over(len(keys), threads, scan, keys, rows, grain=max(LANES, _TASK_WORK // row_work))
+    width, grain = width_for(len(keys), scan.dim)[0], max(LANES, _TASK_WORK // row_work)
+    scan.decode = decode_kernel(format, width).address
+    if scan.queries == 1:
+        sieve = Sieve(scan, scan.tiles[0, :, 0].copy())
+        sieve_kernel(format, width).over(len(keys), threads, sieve, keys, rows, grain=grain)
+    else:
+        scan_rows.over(len(keys), threads, scan, keys, rows, grain=grain)

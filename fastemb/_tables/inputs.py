@@ -104,7 +104,7 @@ def as_search(queries: Any, k: Any, metric: Any, exclude: Any, among: Any, dim: 
                 "Bags.from_lists makes them from lists of keys"
             )
         if (bags := exclude._batch.shape[0]) != len(matrix):
-            raise ValueError(f"exclude must have {len(matrix)} bags, one a query; got {bags}")
+            raise ValueError(f"exclude must have a bag a query, so {len(matrix)}; got {bags}")
     return Search(
         matrix,
         check_int("k", k),

@@ -12,6 +12,7 @@ from fastemb._checkpoint.format.merge import Entries, merged
 from fastemb._checkpoint.format.parts import WHOLE, Shard
 from fastemb._checkpoint.format.spec import ROWS, WAITING, Section
 from fastemb._checkpoint.live.layers import map_rows
+from fastemb._checkpoint.live.listing import pieces_of
 from fastemb._checkpoint.live.search import find
 from fastemb._checks import Int64s
 from fastemb._engine.backend import InProcess
@@ -20,6 +21,7 @@ from fastemb._records.formats import FORMATS
 from fastemb._records.gather import Field
 from fastemb._records.reading import Finder, Reader
 from fastemb._records.schema import COUNTERS, Records
+from fastemb._search.search import Pieces
 from fastemb.optim import Optimizer
 
 _KINDS = {"values": "row", "slots": "slot", "keys": "index", "removed": "index", "index": "index"}
@@ -62,6 +64,9 @@ class Mapped(InProcess):
     def keys(self) -> Int64s:
         batches = merged(self.history, self.spec.sections[ROWS])
         return np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in batches)])
+
+    def pieces(self) -> Pieces:
+        return pieces_of(self.reader.finder.source)
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         spec, shard, waiting = self.spec, Shard(shard_id, num_shards), None

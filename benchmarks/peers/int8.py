@@ -1,0 +1,106 @@
+"""Time lookups of int8 serving tables beside torch's `embedding_bag_byte_rowwise_offsets`.
+
+torch is given row numbers, so only fastemb hashes. The sides take turns in one process, and must
+give the same sums. torch runs with int32 and with int64 indices, and the faster counts.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fastemb
+
+from .._data import scramble
+from .._targets import Target, markdown_table
+from .__main__ import _cell_name, _positive
+from ._suites import GRID, SUITES
+from ._turns import median_seconds
+from ._workload import Batch, Shape, make_batches
+
+MEAN = Target(at_least=1)
+TABLES = ("loaded", "mapped")
+
+
+def _quantized(shape: Shape, path: Path) -> tuple[dict[str, fastemb.Table], Any]:
+    """Return the same rows as serving tables, and as torch's packed weight."""
+    import torch
+
+    table = fastemb.Table(shape.dim, capacity=shape.rows)
+    packed = torch.empty(shape.rows, shape.dim + 8, dtype=torch.uint8)
+    for rows in np.array_split(np.arange(shape.rows), 1 + shape.rows // 32_768):
+        table.assign(scramble(rows), values := shape.first_values(rows))
+        piece = torch.ops.quantized.embedding_bag_byte_prepack(torch.from_numpy(values))
+        packed[rows[0] : rows[-1] + 1] = piece
+    fastemb.save(table, path, serving="int8")
+    return {kind: fastemb.load(path, mmap=kind == "mapped") for kind in TABLES}, packed
+
+
+def _fastemb_side(table: fastemb.Table, batches: list[Batch], bag: int) -> Callable:
+    keys, offsets = itertools.cycle([scramble(batch.rows) for batch in batches]), batches[0].offsets
+    # A user builds Bags for every batch, so their checks are timed.
+    return lambda: table.lookup(fastemb.Bags(next(keys), offsets) if bag > 1 else next(keys))
+
+
+def _torch_side(packed: Any, batches: list[Batch], dtype: str) -> Callable:
+    import torch
+
+    rows = itertools.cycle([torch.tensor(batch.rows.astype(dtype)) for batch in batches])
+    offsets = torch.tensor(batches[0].offsets.astype(dtype))
+    pool = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+    return lambda: pool(packed, next(rows), offsets, include_last_offset=True)
+
+
+def measure(shape: Shape, repeats: int, path: Path) -> Iterator[list[float]]:
+    """For each cell of the grid, yield torch's seconds and then each table's."""
+    tables, packed = _quantized(shape, path)
+    for cell in GRID:
+        batches = make_batches(shape, cell)
+        ours = {kind: _fastemb_side(table, batches, cell.bag) for kind, table in tables.items()}
+        peers = {dtype: _torch_side(packed, batches, dtype) for dtype in ("int32", "int64")}
+        expected = peers["int64"]().numpy()
+        for call in ours.values():
+            np.testing.assert_allclose(call(), expected, atol=1e-5)
+        seconds = median_seconds(ours | peers, repeats)
+        yield [min(seconds[name] for name in peers), *(seconds[kind] for kind in TABLES)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.peers.int8", description=__doc__)
+    add, suite = parser.add_argument, SUITES["lookup"]
+    add("--dims", type=_positive, nargs="+", default=suite.dims, help="default: %(default)s")
+    add("--rows", type=_positive, default=2_000_000, help="default: %(default)s")
+    add("--keys", type=_positive, default=suite.keys[0], help="a call (default: %(default)s)")
+    add("--repeats", type=_positive, default=5, help="turns a side (default: %(default)s)")
+    add("--small", action="store_true", help="20,000 rows and one turn, to see that it runs")
+    options = parser.parse_args()
+    if options.small:
+        options.dims, options.rows, options.keys, options.repeats = [16], 20_000, 2048, 1
+    if options.keys % 16:
+        parser.error("--keys must be a multiple of 16")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch too
+    lines, ratios = [], []
+    for dim in options.dims:
+        with tempfile.TemporaryDirectory() as folder:
+            shape = Shape("sgd", dim, options.rows, options.keys)
+            measured = measure(shape, options.repeats, Path(folder) / "int8")
+            for cell, (peer, *ours) in zip(GRID, measured, strict=True):
+                ratios.append([peer / own for own in ours])
+                times = [f"{own * 1e3:.2f} ({peer / own:.2f}x)" for own in ours]
+                lines.append([str(dim), _cell_name(cell), f"{peer * 1e3:.2f}", *times])
+    print(f"### int8 lookup: {options.keys:,} keys in {options.rows:,} rows\n")
+    print(markdown_table(["dim", "Keys-bag", "torch, ms", "Loaded, ms", "Mapped, ms"], lines))
+    print()
+    for kind, column in zip(TABLES, zip(*ratios, strict=True), strict=True):
+        mean = statistics.geometric_mean(column)
+        print(f"Geometric mean, {kind}: {mean:.2f}x ({MEAN}: {MEAN.verdict(mean)})")
+
+
+if __name__ == "__main__":
+    main()
