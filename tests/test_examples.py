@@ -66,11 +66,12 @@ def test_keras_logistic_regression_gives_the_figures_of_torch():
     assert figures("log loss", output) == pytest.approx([0.46562], abs=1e-4)
 
 
-def test_server_follows_the_trainer_exactly():
-    output = run_example("online_serving", CRITEO)
-    losses = figures("served log loss", output)
-    assert figures("gap to the trainer", output) == [0, 0, 0, 0]
-    assert losses[-1] < min(losses[0], 0.47)
+def test_workers_follow_the_trainer_and_recommend_as_it_would():
+    output = run_example("online_serving", MOVIELENS)
+    precisions = figures("precision", output)
+    assert precisions == sorted(precisions) and precisions[-1] > 0.15
+    assert min(figures("shared with the trainer", output)) > 0.98
+    assert figures("shared by the workers", output) == [1] * 5
 
 
 def test_skip_gram_learns_which_words_go_together():
