@@ -25,7 +25,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
 DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
 OPTIONAL_IMPORT = re.compile(
-    r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|keras|tensorflow|ray)\b", re.M
+    r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|keras|tensorflow|ray|faiss)\b",
+    re.M,
 )
 
 

@@ -18,7 +18,7 @@ from fastemb._records.batch import Batch, Gradients
 from fastemb._records.reading import Reader, read
 from fastemb._records.schema import ABSENT
 from fastemb._search.neighbors import Neighbors
-from fastemb._search.search import Pieces, Search, find_neighbors, pieces_among
+from fastemb._search.search import Pieces, Search, compile_search, find_neighbors, pieces_among
 from fastemb.optim import Optimizer
 
 Read = tuple[Any, Batch, Float32s | None, int]
@@ -133,6 +133,12 @@ class InProcess(Backend):
 
     def warm_up(self) -> None:
         locked([self], False, self.reader.compile_all)
+        if self.refusal or self.optimizer is None:  # most trainers never search
+            self.warm_up_search()
+
+    def warm_up_search(self) -> None:
+        compile_search(self.reader._formats[0], self.options.dim)
+        self.contains(np.empty(0, np.int64))
 
     def counted_lookups(self) -> dict[str, int]:
         return {"lookups": self.reader.lookups, "misses": self.reader.misses}

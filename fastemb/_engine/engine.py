@@ -32,6 +32,7 @@ from fastemb._grouping.parts import Parts
 from fastemb._index import eviction
 from fastemb._index.changes import net_effect
 from fastemb._index.eviction import Order
+from fastemb._index.inversion import invert
 from fastemb._jit import Action, at_once
 from fastemb._jit.kernels import check_bounds
 from fastemb._memory.region import FileRegion, Region
@@ -382,6 +383,10 @@ class Engine(InProcess):
         super().warm_up()
         if not self.refusal:
             locked([self], True, self._warm_up_step)
+
+    def warm_up_search(self) -> None:
+        super().warm_up_search()
+        invert.symbol()
 
     def _warm_up_step(self) -> None:
         if self.rule is not None:

@@ -12,7 +12,7 @@ _AHEAD = 32
 
 
 @kernel
-def _invert(task: Task, index: HashIndex, first_row: int, count: int, out: Int64Ptr) -> None:
+def invert(task: Task, index: HashIndex, first_row: int, count: int, out: Int64Ptr) -> None:
     words = index.words
     keys, places = on_stack(np.int64, _BLOCK_KEYS), on_stack(np.int64, _BLOCK_KEYS)
     for start in range(task.first, task.last, _BLOCK):
@@ -34,4 +34,4 @@ def _invert(task: Task, index: HashIndex, first_row: int, count: int, out: Int64
 def fill_with_keys(index: HashIndex, first_row: int, out: Int64s) -> None:
     """Write the keys of the rows from `first_row` on. A free row's place is left as it is."""
     buckets = _words_for(index.buckets) // BUCKET_WORDS
-    _invert.over(buckets, threads_for(4 * buckets), index, first_row, len(out), out, grain=_BLOCK)
+    invert.over(buckets, threads_for(4 * buckets), index, first_row, len(out), out, grain=_BLOCK)

@@ -51,21 +51,15 @@ def find_neighbors(
     for first in range(0, count if search.k else 0, group):
         last = min(first + group, count)
         heaps = _heaps_in(found, first, last, search.exclude)
-        is_cosine = search.metric == "cosine"
-        scan = Scan(
-            records=records,
-            dim=dim,
-            is_cosine=is_cosine,
-            queries=last - first,
-            tiles=_as_tiles(search.queries[first:last], is_cosine),
-            panel_size=-(-dim // LANES) * LANES * LANES,
-            heaps=heaps,
-        )
-        for keys, rows in pieces():
-            _scan_piece(scan, format, keys, rows)
-        filled = int(heaps.counts.sum())
-        sort_best_first.over(last - first, threads_for(8 * filled), heaps, grain=1)
+        _search_group(search.queries[first:last], search.metric, heaps, records, format, pieces())
     return found
+
+
+def compile_search(format: RowFormat, dim: int) -> None:
+    sort_best_first.symbol()
+    for rows in (0, PIECE):
+        for kernel_for in (decode_kernel, sieve_kernel):
+            kernel_for(format, width_for(rows, dim)[0]).symbol()
 
 
 def pieces_among(finder: Finder, ordered: Int64s) -> Pieces:
@@ -109,16 +103,40 @@ def _as_tiles(queries: Float32s, is_cosine: bool) -> Float32s:
     return np.ascontiguousarray(padded.reshape(-1, TILE, dim).transpose(0, 2, 1))
 
 
-def _scan_piece(scan: Scan, format: RowFormat, keys: Int64s, rows: Int64s) -> None:
-    row_work = work_of(1 + scan.queries // TILE, scan.dim)
-    threads = min(threads_for(len(keys) * row_work), _MOST_PANEL_VALUES // scan.panel_size)
+def _search_group(
+    queries: Float32s,
+    metric: str,
+    heaps: Heaps,
+    records: Records,
+    format: RowFormat,
+    pieces: Pieces,
+) -> None:
+    count, dim = queries.shape
+    scan = Scan(
+        records=records,
+        dim=dim,
+        is_cosine=metric == "cosine",
+        queries=count,
+        tiles=_as_tiles(queries, metric == "cosine"),
+        panel_size=-(-dim // LANES) * LANES * LANES,
+        heaps=heaps,
+    )
+    sieve = Sieve(scan, scan.tiles[0, :, 0].copy()) if count == 1 else None
+    row_work = work_of(1 + count // TILE, dim)
+    grain = max(LANES, _TASK_WORK // row_work)
+    for keys, rows in pieces:
+        threads = min(threads_for(len(keys) * row_work), _MOST_PANEL_VALUES // scan.panel_size)
+        _reserve_panels(scan, threads)
+        width, _ = width_for(len(keys), dim)
+        scan.decode = decode_kernel(format, width).address
+        if sieve:
+            sieve_kernel(format, width).over(len(keys), threads, sieve, keys, rows, grain=grain)
+        else:
+            scan_rows.over(len(keys), threads, scan, keys, rows, grain=grain)
+    sort_best_first.over(count, threads_for(8 * int(heaps.counts.sum())), heaps, grain=1)
+
+
+def _reserve_panels(scan: Scan, threads: int) -> None:
     if scan.panels is None or len(scan.panels) < threads * scan.panel_size:
         room = np.empty(threads * scan.panel_size + LANES, np.float32)
         scan.panels = room[-room.ctypes.data % LINE // 4 :]
-    width, grain = width_for(len(keys), scan.dim)[0], max(LANES, _TASK_WORK // row_work)
-    scan.decode = decode_kernel(format, width).address
-    if scan.queries == 1:
-        sieve = Sieve(scan, scan.tiles[0, :, 0].copy())
-        sieve_kernel(format, width).over(len(keys), threads, sieve, keys, rows, grain=grain)
-    else:
-        scan_rows.over(len(keys), threads, scan, keys, rows, grain=grain)

@@ -7,11 +7,15 @@ from fastemb import Bags
 EDGE_KEYS = [0, -1, -(2**63), 2**63 - 1]
 
 
+def normalized(rows):
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    return rows / np.where(norms, norms, 1)
+
+
 def plain_scores(values, queries, metric):
     values, queries = (np.asarray(array, np.float64) for array in (values, queries))
     if metric == "cosine":
-        norms = [np.linalg.norm(array, axis=1, keepdims=True) for array in (values, queries)]
-        values, queries = (a / np.where(n, n, 1) for a, n in zip((values, queries), norms))  # noqa: B905
+        values, queries = normalized(values), normalized(queries)
     return queries @ values.T
 
 

@@ -7,6 +7,7 @@ import fastemb
 from fastemb import Bags, Table, optim, policies
 from fastemb._checkpoint.live import layers
 from fastemb._search.neighbors import merge_neighbors
+from fastemb.cli import main
 from tests.search.model import (
     assert_found,
     assert_same,
@@ -75,8 +76,6 @@ def test_chains_of_deltas(tmp_path, monkeypatch, serving, dim, most_joined):
 
 @pytest.mark.parametrize("serving", [None, "int8"])
 def test_a_sharded_checkpoint_with_a_delta(tmp_path, serving):
-    from fastemb.cli import main
-
     rng, table, held = np.random.default_rng(0), Table(4), set()
     change(rng, table, held, universe := random_keys(rng, 800))
     fastemb.save(table, tmp_path / "whole", serving=serving)

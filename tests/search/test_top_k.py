@@ -12,6 +12,7 @@ import fastemb
 from fastemb import Bags, Neighbors, Table
 from fastemb._jit import threads
 from fastemb._jit.crew import pool
+from tests.core.support import run_python
 from tests.search.model import assert_found, assert_same, plain_scores, plain_top_k
 
 METRICS = ["dot", "cosine"]
@@ -175,3 +176,21 @@ def test_a_search_changes_neither_the_table_nor_its_arguments():
 def test_bad_input(queries, k, options, error, message):
     with pytest.raises(error, match=message):
         table_of([[1, 2]], check_finite=False).top_k(queries, k, **options)
+
+
+def test_a_warmed_up_replica_needs_no_further_kernel(tmp_path):
+    source = """
+        import sys, numpy as np, fastemb
+        from fastemb._jit.compiling import _by_symbol
+
+        def ready():
+            return {name for name, kernel in _by_symbol.items() if kernel._address}
+
+        fastemb.warmup(table := fastemb.load(sys.argv[1]))
+        before = ready()
+        for count, among in (1, None), (2, None), (1, [0]), (2, [0]):
+            table.top_k(np.ones((count, 16)), 5, among=among)
+        print(sorted(ready() - before))
+    """
+    fastemb.save(table_of(np.ones((5000, 16))), tmp_path / "saved", serving="float32")
+    assert run_python(source, tmp_path / "saved") == "[]"
