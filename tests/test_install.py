@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -29,6 +31,13 @@ def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_the_range_of_numba_ends_with_the_release_that_is_tested():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (above,) = re.findall(r"numba>=[\d.]+,<0\.(\d+)", " ".join(declared))
+    (tested,) = re.findall(r"numba==0\.(\d+)", (ROOT / "requirements-test.txt").read_text())
+    assert int(above) == int(tested) + 1
 
 
 @pytest.fixture(scope="module")

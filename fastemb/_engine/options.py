@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from fastemb._checks import MAX_DIM, check_bool, check_choice, check_int
+from fastemb._errors import FastembError
 from fastemb._records.formats import TRAINABLE
 from fastemb.init import Constant, Normal, TruncatedNormal, Uniform
 from fastemb.policies import LFU, LRU, TTL, MinCount
@@ -71,4 +72,9 @@ def check_path(path: Any) -> str | None:
         return None
     if not (text := os.fsdecode(path)) or "\0" in text:
         raise ValueError(f"path must be a file's path or None, got {text!r}")
+    if not hasattr(os, "pwrite"):  # Windows, which can neither shrink nor delete a mapped file
+        raise FastembError(
+            "path= needs a POSIX system, such as Linux or macOS. On Windows, use WSL or keep the "
+            "table in memory"
+        )
     return text
