@@ -33,6 +33,9 @@ from fastemb._records.schema import Records, rows_ahead
 from fastemb._search.heaps import Heaps, offer
 
 TILE = 6
+LEAST_SQUARES, MOST_SQUARES = np.float32(2.0**-60), np.float32(2.0**100)
+"""Between these, a row's sum of squares is safe from underflow and overflow."""
+
 _TILE_SCORES = TILE * LANES
 
 
@@ -99,7 +102,7 @@ def _sum_of_squares(panel: Pointer, dim: int) -> Lanes:
 def _measure(panel: FloatPtr, dim: int, norms: FloatPtr) -> None:
     """Find each row's length, or 1 for a row of zeros."""
     squares = _sum_of_squares(panel, dim)
-    is_tiny, is_huge = squares < 2.0**-60, squares > 2.0**100
+    is_tiny, is_huge = squares < LEAST_SQUARES, squares > MOST_SQUARES
     if count_true(is_tiny | is_huge):  # a cosine ignores scale, so move these into float32's range
         scale = where(is_tiny, fill(2.0**90), where(is_huge, fill(2.0**-80), fill(1)))
         for column in range(dim):
@@ -111,18 +114,23 @@ def _measure(panel: FloatPtr, dim: int, norms: FloatPtr) -> None:
 
 
 @inline
-def _multiply(panel: Pointer, tile: Pointer, dim: int, queries: int, scores: Pointer) -> None:
-    """Score the tile's first `queries`, a constant, so that their totals become registers."""
-    totals = on_stack(np.float32, _TILE_SCORES)
-    for query in range(queries):
-        _put(totals, query, fill(0))
+def _score_tile(panel: Pointer, tile: Pointer, dim: int, scores: Pointer) -> None:
+    # Spelled out, since the compiler would keep an array of totals in memory.
+    total0 = total1 = total2 = total3 = total4 = total5 = fill(0)
     for column in range(dim):
-        values = _get(panel, column)
-        for query in range(queries):
-            factor = tile[column * TILE + query]
-            _put(totals, query, multiply_add(values, factor, _get(totals, query)))
-    for query in range(queries):
-        _put(scores, query, _get(totals, query))
+        values, factors = _get(panel, column), advance(tile, column * TILE)
+        total0 = multiply_add(values, factors[0], total0)
+        total1 = multiply_add(values, factors[1], total1)
+        total2 = multiply_add(values, factors[2], total2)
+        total3 = multiply_add(values, factors[3], total3)
+        total4 = multiply_add(values, factors[4], total4)
+        total5 = multiply_add(values, factors[5], total5)
+    _put(scores, 0, total0)
+    _put(scores, 1, total1)
+    _put(scores, 2, total2)
+    _put(scores, 3, total3)
+    _put(scores, 4, total4)
+    _put(scores, 5, total5)
 
 
 @kernel
@@ -137,10 +145,7 @@ def scan_rows(task: Task, scan: Scan, keys: Int64Ptr, rows: Int64Ptr) -> None:
         if is_cosine:
             _measure(panel, dim, norms)
         for first in range(0, queries, TILE):
-            if first + 1 == queries:
-                _multiply(panel, advance(tiles, first * dim), dim, 1, scores)
-            else:
-                _multiply(panel, advance(tiles, first * dim), dim, TILE, scores)
+            _score_tile(panel, advance(tiles, first * dim), dim, scores)
             for query in range(first, min(first + TILE, queries)):
                 own = advance(scores, (query - first) * LANES)
                 if is_cosine:
