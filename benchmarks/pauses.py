@@ -30,7 +30,7 @@ def _step_times(steps: int, **options: object) -> list[float]:
 
 
 def _worst_over_median(first: int, steps: int, **options: object) -> float:
-    """Each step counts with the least of three runs: a table's pauses recur, the machine's do not."""
+    """A step's time is its least in three runs: a table's pauses recur, the machine's do not."""
     _step_times(4, **{name: type(policy)(_KEYS) for name, policy in options.items()})  # compiles
     gc.collect()
     runs = [_step_times(steps, **options)[first:] for _ in range(1 if SMALL else 3)]

@@ -181,7 +181,8 @@ class Engine(InProcess):
     def describe(self) -> str:
         rule = f"optimizer {self.rule.name}" if self.rule else "no optimizer"
         kind = "read-only, for serving" if self.serving else rule
-        return f"of {self.rows.size:,} rows, dim {self.options.dim}, {self.format.name}, step {self.step}, {kind}"
+        shape = f"{self.rows.size:,} rows, dim {self.options.dim}, {self.format.name}"
+        return f"of {shape}, step {self.step}, {kind}"
 
     def pickled(self) -> dict[str, Any]:
         return locked([self], False, self._pickled)
@@ -231,7 +232,7 @@ class Engine(InProcess):
         if self.save:
             raise Blocked(self.save)
         for section in self.sections.values():
-            section.aside = None
+            section.set(aside=None)
 
     def take_step(self, changes: Sequence[Change]) -> None:
         locked(changes, True, step_with_gradients, changes)
@@ -240,7 +241,7 @@ class Engine(InProcess):
         distinct = self.grouper.distinct(keys)
         if len(distinct.keys) < len(keys):
             places = np.empty_like(distinct.keys)
-            places[distinct.index] = np.arange(len(keys))  # the last repeat wins
+            places[distinct.places] = np.arange(len(keys))  # the last repeat wins
             values = values[places]
         stored, saturated = self.refuse() if self.refusal else encode(values, self.format)
         sections = {
@@ -324,9 +325,10 @@ class Engine(InProcess):
         for section in self.sections.values():
             section.track_changes()
         self.compiled_below = 0
-        mark, actions = Mark(self.rows.changes.epoch, step), []
+        mark = Mark(self.rows.changes.epoch, step)
+        actions: list[Action] = []
         for number, section in enumerate(self.sections.values()):
-            source = section.changes.address + type(section.changes).position.offset
+            source = section.changes.address + section.changes.native_fields["position"][0]
             actions.append(
                 partial(ctypes.memmove, ctypes.byref(mark.positions, 8 * number), source, 8)
             )
@@ -439,7 +441,9 @@ def apply_updates(
     `check` sees each one's edits by section, with their `size_after` and ``removed.size``, before
     anything has changed. It may raise, or return false to change nothing.
     """
-    edits, before, after = [], [], []
+    edits: list[dict[str, Edit]] = []
+    before: list[Action] = []
+    after: list[Action] = []
     for update in updates:
         engine, step = update.engine, update.engine.step if update.step is None else update.step
         rule, schema = update.fitted or (engine.rule, engine.schema)

@@ -58,7 +58,7 @@ class Rule:
             and optimizer.multiply_weight_decay_factor_by_learning_rate
         ):
             decay = optimizer.weight_decay_factor * rate
-            self.settings.decay = check_real("weight_decay_factor * learning_rate", decay)
+            self.settings.set(decay=check_real("weight_decay_factor * learning_rate", decay))
         if self.compiled is None or len(values) != len(self.coefficients):
             shape = Shape(len(values), self._widths)
             if not self.is_built_in:

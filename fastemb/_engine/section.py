@@ -114,7 +114,7 @@ class Section(Struct):
         return self.used * (8 * USAGE_FIELDS * (self.usage is not None) + 4 * bool(self.order))
 
     def reserve(self, count: int, stride: int | None = None) -> None:
-        """Make room for `count` more keys. If it fails, nothing that a caller can see has changed."""
+        """Make room for `count` more keys. If it fails, no caller can see a change."""
         keys = self.size + count
         if keys > MAX_ROWS:
             raise MemoryError(f"a table holds at most {MAX_ROWS:,} rows; shard it")
@@ -143,7 +143,7 @@ class Section(Struct):
             self.set(changes=changes, capacity=0)
 
     def span(self, column: Column, block: np.ndarray, *, stride: int | None = None) -> Span:
-        """Return the span between a column and `block`: a row for each key, or a flat one for all."""
+        """Return the span between a column and `block`, which if flat serves every key."""
         area = self.usage if column.format is None else self.records.data
         stride = 8 * USAGE_FIELDS if column.format is None else stride or self.records.stride
         pitch = column.size if block.ndim > 1 else 0

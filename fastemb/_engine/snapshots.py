@@ -36,7 +36,7 @@ from fastemb._records.writing import copy_spans, side_by_side
 _Result = TypeVar("_Result")
 
 ASIDE_SHARE, LEAST_ASIDE_BYTES = 2, 64 << 20
-"""Half a table's rows can be set aside, or 64 MiB if that is more. For a table in a file, 64 MiB."""
+"""Half a table's rows can be set aside, or 64 MiB if that is more or the table is in a file."""
 
 _RANGE_KEYS = 1 << 20
 _MOST_RANGES = 24  # each costs a pass over the index, so huge tables get larger ones
@@ -157,7 +157,7 @@ class FrozenSection:
     def _sorted(
         self, span: tuple[int, int], ranges: int, since: int | None
     ) -> tuple[Int64s, Int64s]:
-        """List the keys in `span`, which has about one in `ranges` of them, stamped after `since`."""
+        """List the keys in `span`, one of `ranges` alike, that are stamped after `since`."""
         section, slices = self._section, 1 + self._section.index.buckets // _SLICE_BUCKETS
         room = 64 + self.size // (ranges * slices) * 3 // 2
 
@@ -212,7 +212,8 @@ class Snapshot:
         self.mark, self.beginning = engine.marking(engine.step)
         self.sections: dict[str, FrozenSection] = {}
         for number, (name, section) in enumerate(engine.sections.items()):
-            frozen = FrozenSection(engine, name, base and (base.epoch, base.positions[number]))
+            since = None if base is None else (base.epoch, base.positions[number])
+            frozen = FrozenSection(engine, name, since)
             self.sections[name] = frozen
             self.beginning += section.setters(aside=frozen.aside)
 

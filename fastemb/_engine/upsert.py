@@ -74,7 +74,7 @@ class Edit(Struct):
     grain: int
 
     def __init__(self, section: Section, upsert: Upsert, schema: Schema | None, step: int) -> None:
-        """A section with no `schema` has no records. New counters are those of a row made at `step`."""
+        """A section with no `schema` has no records. Fresh counters are those of `step`."""
         gone = section.finder.rows_of(upsert.removed) if len(upsert.removed) else NO_KEYS
         removed = KeyList(keys=upsert.removed[gone != ABSENT], rows=gone[gone != ABSENT])
         removed.size = len(removed.keys)

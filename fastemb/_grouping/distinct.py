@@ -40,7 +40,7 @@ _add_terms = term_adder(ANY_WIDTH)
 class Distinct(NamedTuple):
     keys: Int64s  # in order of first occurrence
     counts: Int64s
-    index: np.ndarray  # int32: each given key's place in `keys`
+    places: np.ndarray  # int32: each given key's place in `keys`
 
 
 class Sums(NamedTuple):

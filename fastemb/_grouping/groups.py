@@ -96,7 +96,7 @@ def term_adder(fixed_dim: int) -> Callable[..., None]:
     """Return the summing loop, built for the width so that the total stays in registers."""
 
     def add_terms(out: Pointer, terms: Terms, first: int, last: int, any_dim: int) -> None:
-        """Sum one or more terms. `out` has room for two `padded` rows, unless the width is fixed."""
+        """Sum one or more terms. Unless the width is fixed, `out` has two `padded` rows."""
         dim = fixed_dim if fixed_dim else any_dim
         span, i = padded(dim), first
         total = on_stack(np.float32, MAX_FIXED_DIM) if fixed_dim else advance(out, span)

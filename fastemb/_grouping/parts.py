@@ -7,6 +7,7 @@ that a sample finds most often in it: one group, which needs no search. No resul
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from fastemb._grouping.joining import Joined
 from fastemb._jit import (
@@ -115,7 +116,7 @@ def find_repeats(parts: Parts, part: int, worker: int) -> tuple[Any, ...]:
     for i in range(size):
         key = key_at(entries, i)
         # One multiplication will do, since the part is already a random choice of the keys.
-        slot = np.int64((np.uint64(key) * multiplier) >> shift)
+        slot = int64((np.uint64(key) * multiplier) >> shift)
         first = min(table[slot], i)
         while key_at(entries, first) != key:
             slot = (slot + 1) & mask

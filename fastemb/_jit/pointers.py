@@ -27,7 +27,7 @@ from fastemb._jit.internals import ADDRESS, WORD, call_llvm, define_symbol
 
 CHECKED = os.environ.get("FASTEMB_CHECK_BOUNDS") == "1"
 LINE = 64
-OPTIONS = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _INT32 = ir.IntType(32)
@@ -235,7 +235,7 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def prefetch_span(_: Any, pointer: Any, index: Any, count: Any, may_straddle: Any) -> Any:
-    """Prefetch `count` items from `index` on. If they may start inside a line, they need one more."""
+    """Prefetch `count` items from `index` on: one line more if they may begin inside one."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # Emitted in place: as a function it is unrolled before its size is known, and stays a loop.

@@ -171,7 +171,8 @@ def _held(name: str) -> property:
 def struct(definition: _Class) -> _Class:
     """Lay out a subclass of `Struct` from its annotations."""
     kinds = {name: native_type(hint) for name, hint in inspect.get_annotations(definition).items()}
-    scalars, fields = dict(_SCALARS.values()), []
+    scalars: dict[Any, Any] = dict(_SCALARS.values())
+    fields: list[tuple[str, Any]] = []
     for name, kind in kinds.items():
         if isinstance(kind, PointerType | StructType):
             words = ctypes.c_int64 * 2 if isinstance(kind, PointerType) else ctypes.c_int64

@@ -30,7 +30,7 @@ def store_as_columns(_: Any, square: Any, first: Any, second: Any, third: Any, f
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         for half in (0, 2):
             pattern = (half, LANES + half, half + 1, LANES + half + 1)
-            pairs = [_in_fours(builder, *values[n : n + 2], pattern) for n in (1, 3)]
+            pairs = [_in_fours(builder, values[n], values[n + 1], pattern) for n in (1, 3)]
             for odd in (0, 1):
                 pattern = (2 * odd, 2 * odd + 1, LANES + 2 * odd, LANES + 2 * odd + 1)
                 fours = _in_fours(builder, pairs[0], pairs[1], pattern)

@@ -95,7 +95,7 @@ class Batch:
 
 
 class Gradients:
-    """A batch with its gradients, whose rows are `pitch` floats apart, and their `name` in errors."""
+    """A batch's gradients, whose rows are `pitch` floats apart. Errors call them `name`."""
 
     __slots__ = ("batch", "name", "occurrences", "pitch", "values")
 

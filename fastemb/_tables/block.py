@@ -48,7 +48,7 @@ class LentRows:
         self.values, self.slots = _Copies({"values": loan.values}), _Copies(loan.named_slots())
         self.faults = np.zeros(2, np.int64)  # the kind, and the index or length that did not fit
         self.error: Exception | None = None  # of an `update` in Python
-        settings = np.frombuffer(loan.settings, np.uint8)
+        settings = np.frombuffer(bytearray(loan.settings), np.uint8)
         self.arrays = keys, loan.values, loan.slots, loan.coefficients, settings, self.faults
         self.shape = loan.values.shape
         self.is_plain = not (loan.settings.clips_or_decays or loan.settings.clips_weights)

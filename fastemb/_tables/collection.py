@@ -81,7 +81,8 @@ class Collection:
         return dict(zip(batch, reads[0][0].look_up(reads, "init") if reads else (), strict=True))
 
     def _reads(self, batch: Any) -> list[Read]:
-        reads, routes = [], self._routes
+        reads: list[Read] = []
+        routes = self._routes
         for feature, ids in check_features("batch", batch, self._features).items():
             backend, dim, name, _ = routes[feature]
             reads.append((backend, as_batch(name, ids), None, dim))
@@ -177,7 +178,7 @@ class Collection:
 
 
 def warmup(obj: Table | Collection) -> None:
-    """Compile, or load from the cache, what lookups and steps of this table or collection will need.
+    """Compile, or load from the cache, what the lookups and steps of `obj` will need.
 
     Otherwise that happens in the first calls. Nothing in `obj` changes.
 

@@ -116,7 +116,7 @@ class Table:
     @property
     def initializer(self) -> Constant | Uniform | Normal | TruncatedNormal:
         """What first values are drawn from."""
-        return self._backend.options.initializer  # type: ignore[no-any-return]
+        return self._backend.options.initializer
 
     @property
     def admission(self) -> MinCount | None:

@@ -176,7 +176,7 @@ def _require_optimizer(name: str, table: Table) -> None:
 def _refuse_if_borrowed(table: Table) -> None:
     """A step may run on one of XLA's threads, for which the borrower itself may be waiting."""
     if getattr(table._backend, "borrow", None):
-        raise FastembError("a compiled step cannot wait for a borrowed table; call it after the `with`")
+        raise FastembError("a compiled step cannot wait for a borrowed table; leave the `with`")
 
 
 @overload

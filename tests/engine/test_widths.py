@@ -1,4 +1,4 @@
-"""Large batches run kernels compiled for their width. Those match the model and the general ones."""
+"""Large batches run kernels compiled for their width, which match the general ones."""
 
 import numpy as np
 import pytest

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -350,3 +351,11 @@ def test_bad_features_are_refused(options, error, message):
     options = {"batch": {"a": ONE}, "grads": {"a": np.ones((1, 4))}} | options
     with pytest.raises(error, match=message):
         wrap(Collection({"a": new_table()})).apply_gradients(**options)
+
+
+def test_a_step_of_a_borrowed_table_is_refused_from_any_thread():
+    table, keys = Table(1, optimizer=optim.SGD(1.0)), split_keys(np.arange(3))
+    step = jax.jit(lambda grads: wrap(table).apply_gradients(keys, grads))
+    with table.borrow([1]), ThreadPoolExecutor(1) as other:
+        error = other.submit(step, np.ones((3, 1), np.float32)).exception(60)
+    assert "borrowed" in str(error) and table.keys().tolist() == [1]
