@@ -84,7 +84,7 @@ class Lookup:
     def renumbered(self) -> list[Batch]:
         """Return the batches with, for each key, its place among the shards' rows."""
         places = self._split.undeal([np.arange(len(self._distinct.keys))])
-        index, batches = self._distinct.index, []
+        index, batches = self._distinct.places, []
         for batch in self._batches:
             own, index = places.take(index[: batch.keys.size]), index[batch.keys.size :]
             pooling = batch.offsets, batch.weights, batch.divisors, batch.scales
