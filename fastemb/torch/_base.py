@@ -19,7 +19,15 @@ Missing: TypeAlias = Literal["init", "zeros", "error"]
 # The backward passes after which a table that has not stepped warns. With an optimizer it may
 # be accumulating.
 _PATIENCE_WITHOUT_STEPPER, _PATIENCE_WITH_STEPPER = 2, 256
-_NOT_COPIED = ("_gradients", "_places", "_trainable", "_warned", "_watch", "_snapshots")
+_NOT_COPIED = (
+    "_stand_ins",
+    "_gradients",
+    "_places",
+    "_trainable",
+    "_warned",
+    "_watch",
+    "_snapshots",
+)
 
 
 class TableModule(Reader):
@@ -51,9 +59,13 @@ class TableModule(Reader):
 
     def _start_afresh(self) -> None:
         """Set what a copy does not inherit."""
+        names = self._stand_in_names
+        self._stand_ins = {
+            prefix: cast(StandIn, self._parameters[names[prefix]]) for prefix in names
+        }
         self._gradients: dict[str, Gradient] = {}
         for prefix, table in self._tables.items():
-            stand_in = self._stand_in(prefix)
+            stand_in = self._stand_ins.get(prefix)
             self._gradients[prefix] = Gradient(table) if stand_in is None else stand_in.gradient
         prefixes = list(self._features.values())
         self._places = {f: prefixes[:n].count(prefixes[n]) for n, f in enumerate(self._features)}
@@ -65,10 +77,6 @@ class TableModule(Reader):
     @property
     def as_parameter(self) -> bool:
         return bool(self._stand_in_names)
-
-    def _stand_in(self, prefix: str) -> StandIn | None:
-        name = self._stand_in_names.get(prefix)
-        return None if name is None else cast(StandIn, self._parameters[name])
 
     def _gradient_of(self, feature: str) -> Gradient:
         return self._gradients[self._features[feature]]
@@ -84,7 +92,7 @@ class TableModule(Reader):
 
     def _anchor(self, feature: str) -> torch.Tensor | None:
         """Return the tensor that ties the feature's rows to autograd, or None if it is frozen."""
-        stand_in = self._stand_in(self._features[feature])
+        stand_in = self._stand_ins.get(self._features[feature])
         if stand_in is None:
             return ANCHOR if self._requires_grad else None
         return stand_in if stand_in.requires_grad else None
@@ -112,7 +120,7 @@ class TableModule(Reader):
 
     def _check_frozen(self, feature: str) -> None:
         """A table that began without an optimizer needs both one and thawing."""
-        stand_in = self._stand_in(self._features[feature])
+        stand_in = self._stand_ins.get(self._features[feature])
         if stand_in is None or not stand_in.began_without_optimizer:
             return
         if stand_in.requires_grad:
@@ -131,10 +139,10 @@ class TableModule(Reader):
                 "a table's tensor in a state_dict() was changed in place. It is a copy, so the "
                 "table changes only by load_state_dict"
             )
-        stand_in = self._stand_in(prefix)
+        stand_in = self._stand_ins.get(prefix)
         if stand_in is None:
             return
-        if not isinstance(stand_in, StandIn):
+        if stand_in is not self._parameters[self._stand_in_names[prefix]]:
             raise FastembError(
                 "a table's stand-in was replaced by another tensor, as FSDP and functional_call "
                 "do; leave it out of those"
@@ -219,7 +227,7 @@ class TableModule(Reader):
                 _state.restore(table, state_dict, prefix + name)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f'While loading the table "{prefix + name}*": {error}')
-            if (stand_in := self._stand_in(name)) is not None:
+            if (stand_in := self._stand_ins.get(name)) is not None:
                 stand_in.stamp()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -247,7 +255,7 @@ class Trained(NamedTuple):
 
     def stand_in(self) -> StandIn | None:
         for module, feature in self.readers:
-            if (stand_in := module._stand_in(module._features[feature])) is not None:
+            if (stand_in := module._stand_ins.get(module._features[feature])) is not None:
                 return stand_in
         return None
 

@@ -1,5 +1,6 @@
-"""Keep torch's tracers out of the code that reaches tables."""
+"""How the code that reaches tables meets torch's tracers and its profiler."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,13 @@ def outside_graphs(function: _Function) -> _Function:
     """Make `torch.compile` break its graph around `function`, and run that as it is."""
     reason = "a graph can look up only tensors of keys, not Bags or arrays, and cannot step a table"
     return cast(_Function, torch.compiler.disable(function, reason=reason))
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Entering a range costs as much as a small lookup, so do it only under the profiler."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(name)
+    return contextlib.nullcontext()
 
 
 def refuse_tracers(ids: Any) -> None:

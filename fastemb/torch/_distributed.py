@@ -14,6 +14,7 @@ from fastemb import FastembError
 from fastemb._grouping.distinct import Sums
 from fastemb.torch import _state
 from fastemb.torch._base import Trained, trained_tables
+from fastemb.torch._compiler import profiler_range
 from fastemb.torch._gradient import merge_sums, scale_sums, sum_parts
 from fastemb.torch._lookup import after_backward
 from fastemb.torch._stand_in import ShownGradient, StandIn
@@ -118,7 +119,7 @@ class _Exchange:
 
     def _run(self) -> None:
         self._is_queued = False
-        with torch.profiler.record_function("fastemb.exchange"):
+        with profiler_range("fastemb.exchange"):
             for gradient in self._gradients:
                 gradient.settle()
             if local := [gradient for gradient in self._gradients if gradient.is_local]:

@@ -1,6 +1,6 @@
 """A table's gradient between ``backward()`` and ``step()``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -80,12 +80,12 @@ def _times(grads: Float32s, factor: float) -> Float32s:
         return np.multiply(grads, np.float32(factor), out=buffers.empty(grads.shape, np.float32))
 
 
-def in_order(parts: Iterable[Part]) -> list[Part]:
+def in_order(parts: list[Part]) -> list[Part]:
     """Backward passes deliver parts last first, but some optimizers apply them one by one."""
-    return sorted(parts, key=lambda part: part.order)
+    return parts if len(parts) == 1 else sorted(parts, key=lambda part: part.order)
 
 
-def sum_parts(parts: Iterable[Part], dim: int) -> Sums:
+def sum_parts(parts: list[Part], dim: int) -> Sums:
     return _grouper.sum_by_key([part.for_engine(dim) for part in in_order(parts)], dim)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastemb import FastembError
 from fastemb._checks import Float32s, Int64s, as_keys
-from fastemb.torch._compiler import outside_graphs, refuse_tracers
+from fastemb.torch._compiler import outside_graphs, profiler_range, refuse_tracers
 from fastemb.torch._gradient import OutputGradient, Part, buffers
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def look_up_planned(reader: Reader, reads: list[Read]) -> Sequence[Tensor]:
 def _fetch(reader: Reader, reads: list[Read]) -> list[Float32s]:
     for read in reads:
         read.module._check_for_lost_writes(read.feature)
-    with torch.profiler.record_function("fastemb.lookup"):
+    with profiler_range("fastemb.lookup"):
         return reader._fetch(reads)
 
 

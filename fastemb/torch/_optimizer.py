@@ -12,7 +12,7 @@ import torch
 from fastemb import FastembError
 from fastemb._checks import check_real
 from fastemb.torch._base import Trained, check_modules, trained_tables
-from fastemb.torch._compiler import outside_graphs
+from fastemb.torch._compiler import outside_graphs, profiler_range
 from fastemb.torch._gradient import Gradient
 from fastemb.torch._stand_in import StandIn
 from fastemb.torch._step import TableStep, step_tables
@@ -151,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.profiler.record_function("fastemb.step"):
+        with profiler_range("fastemb.step"):
             steps = self._plan()
             if hasattr(self, "grad_scale") and not self._unscale():
                 return loss
@@ -160,9 +160,9 @@ class Optimizer(torch.optim.Optimizer):
             self._check_schedule()
             self._dense.step()
         for step in steps:
-            if (stand_in := step.trained.stand_in()) is not None:
-                stand_in.stamp()
-                stand_in.gradient.awaits_zero_grad = True
+            if step.stand_in is not None:
+                step.stand_in.stamp()
+                step.stand_in.gradient.awaits_zero_grad = True
         return loss
 
     def _plan(self) -> list[TableStep]:
@@ -175,7 +175,8 @@ class Optimizer(torch.optim.Optimizer):
                 rate = group["lr"]
                 if not (type(rate) is float and rate == first_rate):
                     rate = check_real(f"the lr of the table {trained.name!r}", rate, low=0)
-                steps.append(TableStep(trained, gradients, None if rate == first_rate else rate))
+                rate = None if rate == first_rate else rate
+                steps.append(TableStep(trained, gradients, stand_in, rate))
             else:
                 for gradient in gradients:
                     gradient.mark_stepped()
@@ -266,7 +267,7 @@ def _is_due(trained: Trained, gradients: list[Gradient], stand_in: StandIn | Non
     first = gradients[0]
     if first.is_local and trained.table.optimizer is None:
         return False
-    if stand_in is not None and not all(gradient.is_empty() for gradient in gradients):
+    if stand_in is not None and not all(map(Gradient.is_empty, gradients)):
         return True
     # Like a weight, a table with a stand-in and no gradient sits the step out. A handle cannot,
     # since other trainers may be waiting for it.

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from fastemb import FastembError
+from fastemb._checks import Float32s
 from fastemb._grouping.distinct import Sums
 from fastemb.torch._compiler import outside_graphs
 from fastemb.torch._gradient import Gradient, Part
@@ -116,13 +117,14 @@ class ShownGradient(Gradient):
         return self._shown
 
     def show(self, norm: float) -> None:
+        with np.errstate(all="ignore"):
+            values = np.array([[norm, _RATIO * norm]], np.float32)
+        self._norm = values.item(0)
         with torch.inference_mode(False):
-            values = torch.tensor([[norm, _RATIO * norm]], dtype=torch.float32, device="cpu")
-            self._norm = values.tolist()[0][0]
             if self._shown is None:
-                self._shown = values.as_subclass(_ShownNorm)
+                self._shown = torch.from_numpy(values).as_subclass(_ShownNorm)
             else:
-                self._shown.data.copy_(values)
+                self._shown.data.copy_(torch.from_numpy(values))
         self._is_current = self.was_ever_shown = True
 
     def assign(self, grad: torch.Tensor) -> None:
@@ -133,7 +135,8 @@ class ShownGradient(Gradient):
     def settle(self) -> None:
         if self._shown is None:
             return
-        ((first, second),) = self._shown.tolist()
+        with torch._C.DisableTorchFunctionSubclass():
+            ((first, second),) = self._shown.tolist()
         if first == second == 0 and self._norm != 0:
             Gradient.clear(self)
             self._is_current, self.factors = True, []
@@ -166,6 +169,8 @@ class StandIn(torch.nn.Parameter):
     gradient: ShownGradient
     began_without_optimizer: bool
     _stamp: float
+    _values: Float32s
+    _address = 0
 
     @property
     @outside_graphs
@@ -195,7 +200,9 @@ class StandIn(torch.nn.Parameter):
         """Follow the table's step count, so that averaging into an earlier copy changes that."""
         gradient = self.gradient
         self._stamp = float(1 + (gradient.table.step % 2**23 if gradient.is_local else 0))
-        self.data.fill_(self._stamp)
+        if self.data_ptr() != self._address:  # someone has set `data`
+            self._values, self._address = self.detach().numpy(), self.data_ptr()
+        self._values.fill(self._stamp)  # several times faster than torch's, and not a counted write
 
     def was_overwritten(self) -> bool:
         """A dense optimizer does overwrite it, harmlessly, but only after reading its gradient."""

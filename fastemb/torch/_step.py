@@ -16,15 +16,17 @@ from fastemb.torch._base import Trained
 from fastemb.torch._collection import EmbeddingCollection
 from fastemb.torch._gradient import Gradient, Part, in_order, merge_sums, sums_for_engine
 from fastemb.torch._pooling import shares
+from fastemb.torch._stand_in import StandIn
 
 
 class TableStep(NamedTuple):
     trained: Trained
     gradients: list[Gradient]
+    stand_in: StandIn | None
     learning_rate: float | None  # None for that of the table's optimizer
 
     def parts(self) -> list[Part]:
-        return in_order(part for gradient in self.gradients for part in gradient.parts)
+        return in_order([part for gradient in self.gradients for part in gradient.parts])
 
     def sums(self) -> Sums:
         return merge_sums([g.sums() for g in self.gradients], self.gradients[0].dim)
@@ -63,7 +65,7 @@ class _Call:
         return all(is_finite(p.output.array()) for s in self.steps for p in s.parts())
 
     def check_learning_rates(self) -> None:
-        for trained, _, rate in self.steps:
+        for trained, *_, rate in self.steps:
             if rate == 0:  # the one rate in range that a rule may have to divide by
                 try:
                     trained.table.optimizer.coefficients(optim.Step(1, rate))
