@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 from fastemb import _checkpoint
-from fastemb._checkpoint.manifest import ONLY_TABLE
-from fastemb._checkpoint.members import take_apart
-from fastemb._tables.collection import Collection
+from fastemb._checkpoint import ONLY_TABLE, take_apart
+from fastemb._checkpoint.live.serving_table import ServingTable
+from fastemb._engine.engine import Engine
+from fastemb._engine.locking import locked
 from fastemb._engine.options import Options
-from fastemb._store.region import FileRegion
-from fastemb._store.turns import Turn, wait_to_read
+from fastemb._engine.state import TOTALS
+from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 from fastemb.ray import _actor, _checkpoints
 from fastemb.ray._client import Client
-from fastemb.ray._collection import DistributedCollection
+from fastemb.ray._handles import DistributedCollection, DistributedTable, Handle
 from fastemb.ray._shards import Shards
-from fastemb.ray._table import DistributedTable
 
 
 @overload
@@ -55,26 +55,56 @@ def distribute(  # type: ignore[misc]
         spread over the nodes.
     start_timeout : float
         Seconds to wait for Ray to place them.
+
+    Returns
+    -------
+    DistributedTable or DistributedCollection
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import fastemb.ray
+    >>> with fastemb.ray.distribute(fastemb.Table(2), num_shards=1) as table:
+    ...     table.assign([7], [[1, 2]])
+    ...     table.lookup(7).tolist()
+    [1.0, 2.0]
     """
     if not isinstance(source, Table | Collection):
         raise TypeError(f"source must be a Table or a Collection, got {type(source).__name__}")
+    if isinstance(source, Handle):
+        raise TypeError(
+            f"source must be a local Table or Collection, got a {type(source).__name__}; to change "
+            "the number of shards, save it and open that with fastemb.ray.load"
+        )
     tables, features = take_apart(source)
+    if any(isinstance(table, ServingTable) for table in tables.values()):
+        raise ValueError(
+            "source is from a serving checkpoint, whose rows a table for training may not hold "
+            "exactly; open that checkpoint with fastemb.ray.load"
+        )
     shards = Shards.start(num_shards, num_cpus, actor_options, start_timeout)
-    with shards.closed_on_error(), (turn := Turn()):
-        wait_to_read(turn, *[table._store.queue for table in tables.values()])
+
+    def copy_all() -> None:
         for name, table in tables.items():
             _copy(table, name, shards)
-    options = {name: table._options for name, table in tables.items()}
+
+    with shards.closed_on_error():
+        locked([table._backend for table in tables.values()], False, copy_all)
+    options = {name: table._backend.options for name, table in tables.items()}
     return _handle(shards, options, features)
 
 
 def _copy(table: Table, name: str, shards: Shards) -> None:
-    records, totals, calls = table._store.records, table._store.totals(), []
-    options = {**vars(table._options), "optimizer": table.optimizer}
+    backend, stats, calls = table._backend, table.stats(), []
+    options = {**vars(backend.options), "optimizer": table.optimizer}
+    totals = {total: stats[total] for total in TOTALS}
     for shard in range(len(shards)):
-        if isinstance(records, FileRegion):
-            options["path"] = f"{records._path}.shard-{shard}-{uuid.uuid4().hex[:8]}"
+        if isinstance(backend, Engine) and backend.file is not None:
+            options["path"] = f"{backend.file.path}.shard-{shard}-{uuid.uuid4().hex[:8]}"
         rows = table.retrieve(num_shards=len(shards), shard_id=shard)
+        if table.optimizer is None:  # a table mapped without its optimizer's class still has slots
+            rows = dataclasses.replace(rows, slots={})
         calls.append(shards.send(shard, _actor.create, name, options, rows, totals))
         totals = dict.fromkeys(totals, 0)  # only their sum over the shards means anything
     shards.collect(calls)
@@ -85,19 +115,45 @@ def load(
     *,
     num_shards: int,
     optimizers: Iterable[type] = (),
+    storage_options: Mapping[str, Any] | None = None,
     num_cpus: float = 1,
     actor_options: Mapping[str, Any] | None = None,
     start_timeout: float = 300.0,
 ) -> DistributedTable | DistributedCollection:
     """Restore any checkpoint or delta onto `num_shards` Ray actors, which each read their own rows.
 
-    `optimizers` is as for `fastemb.load`, and the other options are those of `distribute`.
+    Parameters
+    ----------
+    path : path or URL
+        Every shard must be able to read it.
+    num_shards : int
+        It need not be the number that saved the checkpoint.
+    optimizers, storage_options
+        As for `fastemb.load`.
+    num_cpus, actor_options, start_timeout
+        As for `distribute`.
+
+    Returns
+    -------
+    DistributedTable or DistributedCollection
+        Whichever was saved. That of a serving checkpoint is read-only.
+
+    Examples
+    --------
+    After ``ray.init()``:
+
+    >>> import tempfile, fastemb.ray
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fastemb.save(fastemb.Table(2), folder)
+    ...     with fastemb.ray.load(folder, num_shards=1) as table:
+    ...         table.dim
+    2
     """
-    optimizers = tuple(optimizers)
-    found = _checkpoint.describe(path, optimizers=optimizers)
+    reading = {"optimizers": tuple(optimizers), "storage_options": storage_options}
+    found = _checkpoint.describe(path, **reading)
     shards = Shards.start(num_shards, num_cpus, actor_options, start_timeout)
     with shards.closed_on_error():
-        shards.call_all(_checkpoints.read, found.path, found.id, optimizers)
+        shards.call_all(_checkpoints.read, found.path, found.id, reading)
     fields = [field.name for field in dataclasses.fields(Options)]
     options = {
         name: Options(**{field: arguments[field] for field in fields})
