@@ -144,7 +144,8 @@ def run_rank(rank, folder):
 
 
 if __name__ == "__main__":
-    context = multiprocessing.get_context("spawn")
+    # A fork spares each rank the imports.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     ranks = [context.Process(target=run_rank, args=(n, Path(sys.argv[1]))) for n in range(RANKS)]
     for process in ranks:
         process.start()

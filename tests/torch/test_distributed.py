@@ -17,15 +17,17 @@ def assert_same_bits(first, second):
 # One test, so that parallel test runners start the ranks once.
 @pytest.mark.filterwarnings("error::UserWarning:fastemb")
 def test_two_ranks_keep_the_same_bits_and_match_one_process(tmp_path):
+    # First, so that the ranks find most kernels compiled.
+    alone = {name: train(**options).state_dict() for name, options in SCENARIOS.items()}
     command = loopback.isolated([sys.executable, "-m", "tests.torch.ranks", tmp_path])
     done = subprocess.run(command, cwd=loopback.ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS))
 
-    for name, options in SCENARIOS.items():
+    for name in SCENARIOS:
         assert len(first[name]["plain.keys"]) and len(first[name]["plain.waiting.keys"]), name
         assert_same_bits({name: first[name]}, {name: second[name]})
-        assert_close({name: first[name]}, {name: train(**options).state_dict()})
+        assert_close({name: first[name]}, {name: alone[name]})
 
     for rank in first, second:
         assert_same_bits(rank["restored"], rank["plain"])

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numba
 import pytest
 
 from fastemb import Bags, Collection, optim, policies
@@ -55,6 +56,30 @@ def test_a_table_has_one_stand_in_with_the_norm_of_its_summed_gradient():
     shared, unused = model.parameters()
     assert (shared.grad.norm().item(), unused.grad) == (pytest.approx(20**0.5), None)
     assert not any("stand_in" in name for name in model.state_dict())
+
+
+def test_clipping_gives_the_same_bits_at_any_thread_count():
+    keys, models = torch.randint(2**15, (2**16,)), []
+    most = numba.get_num_threads()
+    for threads in 1, most:
+        numba.set_num_threads(threads)
+        models.append(model := small_model(random_table(), as_parameter=True))
+        model(keys).square().sum().backward()
+        ft.clip_grad_norm_(model, 10.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        ft.Optimizer(model).step()
+    assert_same_state(*models)
+
+
+@pytest.mark.parametrize("check_finite", [True, False])
+def test_a_nan_is_refused_after_its_norm_was_read_unless_the_table_allows_it(check_finite):
+    module = ft.Embedding(zero_table(check_finite=check_finite), as_parameter=True)
+    module(ids(4, 5)).backward(torch.tensor([[1], [torch.nan]]))
+    assert module.stand_in.grad.isnan().all()
+    refusal = pytest.raises(ValueError, match="key 5 in the table is nan")
+    with refusal if check_finite else pytest.warns(RuntimeWarning, match="NaN"):
+        ft.Optimizer(module).step()
+    assert len(module.table) == (0 if check_finite else 2)
 
 
 def test_like_a_weight_a_table_with_no_gradient_sits_the_step_out():
