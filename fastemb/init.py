@@ -28,7 +28,18 @@ def _draws(
 
 @_dataclasses.dataclass(frozen=True)
 class Constant(_Initializer):
-    """Every column starts at `value`."""
+    """Every column starts at `value`.
+
+    Parameters
+    ----------
+    value : float
+
+    Examples
+    --------
+    >>> from fastemb import Table
+    >>> Table(2, initializer=Constant(0.5)).lookup(7).tolist()
+    [0.5, 0.5]
+    """
 
     value: float
 
@@ -41,7 +52,19 @@ class Constant(_Initializer):
 
 @_dataclasses.dataclass(frozen=True)
 class Uniform(_Initializer):
-    """Uniform from `low` up to, but not including, `high`."""
+    """Uniform from `low` up to, but not including, `high`.
+
+    Parameters
+    ----------
+    low, high : float
+
+    Examples
+    --------
+    >>> from fastemb import Table
+    >>> row = Table(1000, initializer=Uniform(-1, 1)).lookup(7)
+    >>> bool(-1 <= row.min() < row.max() < 1)
+    True
+    """
 
     low: float
     high: float
@@ -69,7 +92,19 @@ class _Bell(_Initializer):
 
 @_dataclasses.dataclass(frozen=True)
 class Normal(_Bell):
-    """Normal. With 24 random bits a value, it reaches 5.4 `std` from `mean`."""
+    """Normal. With 24 random bits a value, it reaches 5.4 `std` from `mean`.
+
+    Parameters
+    ----------
+    mean, std : float
+
+    Examples
+    --------
+    >>> from fastemb import Table
+    >>> row = Table(10_000, initializer=Normal(0, 0.1)).lookup(7)
+    >>> round(row.std().item(), 2)
+    0.1
+    """
 
     def _first_values(self, seed: int) -> _kernel.FirstValues:
         return _draws(_kernel.NORMAL, self.mean, self.std, _np.inf, seed)
@@ -77,7 +112,19 @@ class Normal(_Bell):
 
 @_dataclasses.dataclass(frozen=True)
 class TruncatedNormal(_Bell):
-    """Normal, kept within two `std` of `mean`; as in TensorFlow, `std` is that before the cut."""
+    """Normal, kept within two `std` of `mean`; as in TensorFlow, `std` is that before the cut.
+
+    Parameters
+    ----------
+    mean, std : float
+
+    Examples
+    --------
+    >>> from fastemb import Table
+    >>> row = Table(10_000, initializer=TruncatedNormal(0, 0.1)).lookup(7)
+    >>> round(row.max().item(), 2)
+    0.2
+    """
 
     def _first_values(self, seed: int) -> _kernel.FirstValues:
         return _draws(_kernel.TRUNCATED_NORMAL, self.mean, self.std, _np.inf, seed)

@@ -1,16 +1,19 @@
-"""Pin every public name, signature and default.
+"""Pin every public name, signature and default, and hold their docstrings to the API reference.
 
 A released line of public_api.txt must keep working. After adding to the API, rewrite the file with
 ``python -m tests.test_public_api``.
 """
 
+import doctest
 import importlib
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fastemb
@@ -30,6 +33,8 @@ MODULES = [
     "fastemb.ray",
     "fastemb.torch",
 ]
+PUBLIC_BASES = {"Table", "Collection", "Optimizer"}  # their methods are described once
+HANDED_OUT = {"Block", "EmbeddingTable"}  # only fastemb calls their constructors
 
 
 def signature_of(function):
@@ -69,12 +74,92 @@ def describe_module(name):
     ]
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_signatures_match_the_snapshot(module):
+def import_or_skip(module):
     if module in ("fastemb.jax", "fastemb.keras", "fastemb.ray", "fastemb.torch"):
         pytest.importorskip(module.removeprefix("fastemb."))
+    return importlib.import_module(module)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_signatures_match_the_snapshot(module):
+    import_or_skip(module)
     pinned = [line for line in SNAPSHOT.read_text().splitlines() if line.startswith(f"{module}:")]
     assert describe_module(module) == pinned
+
+
+def documented_names(module):
+    """Yield each public function and class, and each method that overrides no base's."""
+    for name in getattr(module, "__all__", ()):
+        if inspect.ismodule(value := getattr(module, name)):
+            continue
+        yield name, value, None
+        for member in sorted(members_of(value) - {"__len__"}) if inspect.isclass(value) else ():
+            owners = [base for base in value.__mro__ if member in vars(base)]
+            is_inherited = value not in owners and any(b.__name__ in PUBLIC_BASES for b in owners)
+            if len(owners) == 1 and not is_inherited and inspect.isroutine(getattr(value, member)):
+                yield f"{name}.{member}", getattr(value, member), value
+
+
+def undescribed_parameters(value):
+    """Return those in no numpydoc section of `value` or, for a class, of a base."""
+    if value.__name__ in HANDED_OUT or (inspect.isclass(value) and issubclass(value, Exception)):
+        return []
+    text = "\n".join(inspect.getdoc(each) or "" for each in getattr(value, "__mro__", [value]))
+    entries = re.findall(r"^([\w*]+(?:, [\w*]+)*)(?: : .*)?$", text, re.MULTILINE)
+    described = {name.strip("*") for entry in entries for name in entry.split(", ")}
+    return sorted(set(inspect.signature(value).parameters) - described - {"self"})
+
+
+def examples_in(value):
+    return (inspect.getdoc(value) or "").partition("Examples\n--------\n")[2]
+
+
+def gaps_in(name, value, owner):
+    """A method may leave its example to its class."""
+    gaps = [f"{name} does not describe {each}" for each in undescribed_parameters(value)]
+    shown = owner and re.search(rf"[. ]{value.__name__}\(", examples_in(owner))
+    return gaps + [f"{name} has no example"] * (not examples_in(value) and not shown)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_has_parameters_and_an_example(module):
+    names = documented_names(import_or_skip(module))
+    assert [gap for entry in names for gap in gaps_in(*entry)] == []
+
+
+def test_a_docstring_with_gaps_is_found():
+    def scale(rows, factor):
+        """Multiply rows by factor.
+
+        Parameters
+        ----------
+        rows : array
+        """
+
+    assert gaps_in("scale", scale, None) == [
+        "scale does not describe factor",
+        "scale has no example",
+    ]
+
+
+# tests/ray runs the examples that need a cluster.
+@pytest.mark.parametrize("module", [name for name in MODULES if name != "fastemb.ray"])
+def test_examples_need_only_the_imports_that_the_reference_names(module):
+    module = import_or_skip(module)
+    names = {
+        name: getattr(m, name) for m in (fastemb, module) for name in getattr(m, "__all__", ())
+    }
+    names |= {
+        name: sys.modules[name]
+        for name in ("fastemb", "torch", "jax", "keras")
+        if name in sys.modules
+    }
+    runner, parser = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), doctest.DocTestParser()
+    for name, value, _ in documented_names(module):
+        test = parser.get_doctest(
+            examples_in(value), names | {"np": np, "__name__": "__main__"}, name, None, 0
+        )
+        assert not runner.run(test).failed, name
 
 
 def test_every_other_module_is_private():

@@ -24,6 +24,15 @@ class Rows:
         With a policy: each key's occurrences in steps, and the step of the latest.
     waiting : Rows or None
         With `MinCount`: the counts of keys not yet admitted. Its `values` have no columns.
+
+    Examples
+    --------
+    >>> from fastemb import Table
+    >>> table = Table(2)
+    >>> table.load(Rows(keys=[8, 7], values=[[3, 4], [1, 2]]))
+    >>> rows = table.retrieve()
+    >>> rows.keys.tolist(), rows.values.tolist()
+    ([7, 8], [[1.0, 2.0], [3.0, 4.0]])
     """
 
     keys: Int64s

@@ -20,6 +20,11 @@ class GradientBuffer:
     `grads` may be changed in place, to clip it for example. A policy sees each key of the
     resulting step once, however often it was added. Non-finite values are refused by that step.
 
+    Parameters
+    ----------
+    dim : int
+        That of the table which will take the step.
+
     Examples
     --------
     >>> buffer = GradientBuffer(1)
@@ -27,6 +32,9 @@ class GradientBuffer:
     >>> buffer.add([5], [[10]])
     >>> buffer.keys.tolist(), buffer.grads.tolist()
     ([3, 5], [[2.0], [11.0]])
+    >>> buffer.clear()
+    >>> len(buffer)
+    0
     """
 
     def __init__(self, dim: int) -> None:
@@ -42,7 +50,13 @@ class GradientBuffer:
         self._shown: Rows | None = None
 
     def add(self, ids: ArrayLike | Bags, grads: ArrayLike) -> None:
-        """Add gradients, given as `Table.apply_gradients` takes them."""
+        """Add gradients, given as `Table.apply_gradients` takes them.
+
+        Parameters
+        ----------
+        ids : array_like of int, or Bags
+        grads : array_like of float
+        """
         locked([self], True, self._add, ids, grads)
 
     def _add(self, ids: ArrayLike | Bags, grads: ArrayLike) -> None:

@@ -18,7 +18,19 @@ _FAILED, _BAD_USAGE, _PIPE_CLOSED = 1, 2, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. ``argv`` defaults to ``sys.argv[1:]``."""
+    """Run a command and return its exit status.
+
+    Parameters
+    ----------
+    argv : sequence of str, optional
+        The arguments; by default ``sys.argv[1:]``.
+
+    Examples
+    --------
+    >>> main(["--version"])  # doctest: +ELLIPSIS
+    fastemb ...
+    0
+    """
     try:
         args = _build_parser().parse_args(argv)
     except SystemExit as stop:  # after --help, --version or a usage error

@@ -17,6 +17,15 @@ class Adadelta(Optimizer):
         u = rho * u + (1 - rho) * d * d
         w -= learning_rate * d
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    rho : float
+        The decay of ``a`` and ``u``, from 0 to 1.
+    epsilon : float
+        Added under both roots, so it sets the size of the first steps.
+
     Examples
     --------
     >>> from fastemb import Table, init

@@ -17,6 +17,15 @@ class Adagrad(Optimizer):
 
     ``a`` starts at `initial_accumulator`; larger values damp a key's first steps.
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    initial_accumulator : float
+        The first value of ``a``.
+    epsilon : float
+        Keeps the denominator above 0.
+
     Examples
     --------
     >>> from fastemb import Table, init

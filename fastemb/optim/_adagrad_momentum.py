@@ -17,6 +17,21 @@ class AdagradMomentum(Optimizer):
         m = momentum * m + s
         w -= learning_rate * m        # nesterov: w -= learning_rate * (momentum * m + s)
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    momentum : float
+        The decay of ``m``.
+    nesterov : bool
+        Use Nesterov's form of the last line.
+    exponent : float
+        Which root of ``a`` divides the gradient.
+    beta2 : float
+        The decay of ``a``; 1 keeps a plain sum.
+    epsilon : float
+        Keeps the denominator above 0.
+
     Examples
     --------
     >>> from fastemb import Table, init

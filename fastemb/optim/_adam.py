@@ -20,6 +20,12 @@ class Adam(Optimizer):
 
     Parameters
     ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    beta1, beta2 : float
+        The decay of ``m`` and of ``v``, from 0 to below 1.
+    epsilon : float
+        Keeps the denominator above 0.
     lazy_adam : bool
         If false, every row in the table takes every step, absent keys with ``g = 0``.
     sum_inside_sqrt : bool

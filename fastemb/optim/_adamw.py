@@ -17,6 +17,17 @@ class AdamW(Optimizer):
         v = beta2 * v + (1 - beta2) * g * g
         w -= learning_rate * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + epsilon)
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    weight_decay : float
+        The share of a row that a step takes off, at a learning rate of 1.
+    beta1, beta2 : float
+        The decay of ``m`` and of ``v``, from 0 to below 1.
+    epsilon : float
+        Keeps the denominator above 0.
+
     Examples
     --------
     >>> from fastemb import Table, init

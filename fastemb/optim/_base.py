@@ -18,7 +18,23 @@ def bounded(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Slot:
-    """State that an optimizer keeps with each row: `width` floats, by default `dim`, at `fill`."""
+    """State that an optimizer keeps with each row.
+
+    Parameters
+    ----------
+    name : str
+        Its name in `Rows.slots` and in checkpoints.
+    width : int or None
+        Floats for each row; by default the table's `dim`.
+    fill : float
+        Their value in a new row.
+
+    Examples
+    --------
+    >>> from fastemb import optim
+    >>> optim.RowwiseAdagrad(0.1).slots()
+    (Slot(name='accumulators', width=1, fill=0.0),)
+    """
 
     name: str
     _: KW_ONLY
@@ -36,7 +52,21 @@ class Slot:
 
 @dataclass(frozen=True)
 class Step:
-    """The step about to be taken: its `number`, from 1, and its `learning_rate`."""
+    """The step about to be taken, as `Optimizer.coefficients` sees it.
+
+    Parameters
+    ----------
+    number : int
+        Counts from 1.
+    learning_rate : float
+        The step's own rate if it was given one, else the optimizer's.
+
+    Examples
+    --------
+    >>> from fastemb import optim
+    >>> optim.SGD(0.5).coefficients(Step(number=1, learning_rate=0.25))
+    (0.25,)
+    """
 
     number: int
     learning_rate: float
@@ -63,6 +93,25 @@ class Optimizer:
         ``w -= weight_decay_factor * w`` before the rule, on updated rows only.
     multiply_weight_decay_factor_by_learning_rate : bool
         Scale that factor by the step's learning rate.
+
+    Examples
+    --------
+    >>> from fastemb import Table, init
+    >>> class SignDescent(Optimizer):
+    ...     def slots(self):
+    ...         return ()
+    ...
+    ...     def coefficients(self, step):
+    ...         return (step.learning_rate / step.number,)
+    ...
+    ...     @staticmethod
+    ...     def update_row(row, grad, slots, coefficients):
+    ...         for j in range(row.size):
+    ...             row[j] -= coefficients[0] if grad[j] > 0 else -coefficients[0]
+    >>> table = Table(2, optimizer=SignDescent(0.5), initializer=init.Constant(0))
+    >>> table.apply_gradients([7], [[3, -1]])
+    >>> table.lookup(7).tolist()
+    [-0.5, 0.5]
     """
 
     learning_rate: float = bounded(low=0)
@@ -96,12 +145,26 @@ class Optimizer:
         return ()
 
     def coefficients(self, step: Step) -> Floats:
-        """Return the numbers that `update_row` needs. Runs in Python, once a step."""
+        """Return the numbers that `update_row` needs. Runs in Python, once a step.
+
+        Parameters
+        ----------
+        step : Step
+        """
         return (step.learning_rate,)
 
     @staticmethod
     def update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats) -> None:
-        """Update `row` and its `slots` in place. Numba compiles this; everything is float32."""
+        """Update `row` and its `slots` in place. Numba compiles this; everything is float32.
+
+        Parameters
+        ----------
+        row, grad : vector of `dim` floats
+        slots : tuple of vectors
+            In the order of `slots`.
+        coefficients : tuple of float
+            What `coefficients` returned for this step.
+        """
         raise NotImplementedError
 
     @property

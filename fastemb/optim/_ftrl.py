@@ -19,6 +19,21 @@ class FTRL(Optimizer):
     ``shrink(x, c)`` moves ``x`` towards 0 by ``c``. The row is recomputed, not stepped. With
     `multiply_linear_by_learning_rate` the slot holds ``learning_rate * z``, and the rate may be 0.
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    learning_rate_power : float
+        At most 0; 0 keeps the rate constant.
+    initial_accumulator : float
+        The first value of ``a``.
+    l1, l2 : float
+        The strengths of the L1 and L2 penalties.
+    beta : float
+        Damps a key's first steps.
+    multiply_linear_by_learning_rate : bool
+        Keep ``learning_rate * z`` in the slot.
+
     Examples
     --------
     >>> from fastemb import Table, init

@@ -12,6 +12,15 @@ class Momentum(Optimizer):
         m = momentum * m + g
         w -= learning_rate * m        # nesterov: w -= learning_rate * (g + momentum * m)
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    momentum : float
+        The decay of ``m``.
+    nesterov : bool
+        Use Nesterov's form of the last line.
+
     Examples
     --------
     >>> from fastemb import Table, init

@@ -17,6 +17,15 @@ class ProximalAdagrad(Optimizer):
 
     ``shrink(x, c)`` moves ``x`` towards 0 by ``c``.
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    initial_accumulator : float
+        The first value of ``a``.
+    l1, l2 : float
+        The strengths of the L1 and L2 penalties.
+
     Examples
     --------
     >>> from fastemb import Table, init

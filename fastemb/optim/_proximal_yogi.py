@@ -19,6 +19,19 @@ class ProximalYogi(Optimizer):
 
     ``shrink(x, c)`` moves ``x`` towards 0 by ``c``; ``v`` starts at `initial_accumulator`.
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    beta1, beta2 : float
+        The decay of ``m`` and of ``v``, from 0 to below 1.
+    epsilon : float
+        Keeps the denominator above 0.
+    l1, l2 : float
+        The strengths of the L1 and L2 penalties.
+    initial_accumulator : float
+        The first value of ``v``.
+
     Examples
     --------
     >>> from fastemb import Table, init

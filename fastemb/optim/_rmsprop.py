@@ -17,6 +17,19 @@ class RMSProp(Optimizer):
         mom = momentum * mom + learning_rate * g / sqrt(d + epsilon)
         w -= mom
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    rho : float
+        The decay of ``ms`` and ``mg``, from 0 to 1.
+    momentum : float
+        The decay of ``mom``.
+    epsilon : float
+        Keeps the denominator above 0.
+    centered : bool
+        Divide by the gradient's deviation, at the cost of a third slot.
+
     Examples
     --------
     >>> from fastemb import Table, init

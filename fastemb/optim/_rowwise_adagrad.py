@@ -15,6 +15,15 @@ class RowwiseAdagrad(Optimizer):
         a += mean(g * g)
         w -= learning_rate * g / (sqrt(a) + epsilon)
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+    initial_accumulator : float
+        The first value of ``a``.
+    epsilon : float
+        Keeps the denominator above 0.
+
     Examples
     --------
     >>> from fastemb import Table, init

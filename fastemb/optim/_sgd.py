@@ -9,6 +9,11 @@ from fastemb.optim._base import Floats, Optimizer, Slots, Vector
 class SGD(Optimizer):
     """Stochastic gradient descent (Robbins and Monro, 1951): ``w -= learning_rate * g``.
 
+    Parameters
+    ----------
+    learning_rate : float
+        This and the settings for clipping and decay are those of `Optimizer`.
+
     Examples
     --------
     >>> from fastemb import Table, init

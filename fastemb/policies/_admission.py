@@ -13,6 +13,22 @@ class MinCount:
     Until then it reads its first value and its gradients are dropped. Counts are exact for up to
     `max_keys` waiting keys. A step that leaves more forgets those seen longest ago, among equals
     the smaller key; a forgotten key counts from zero again.
+
+    Parameters
+    ----------
+    n : int
+        Occurrences in steps, repeats within one step included.
+    max_keys : int
+        The most keys that may wait.
+
+    Examples
+    --------
+    >>> from fastemb import Table, optim
+    >>> table = Table(1, optimizer=optim.SGD(0.1), admission=MinCount(2))
+    >>> for key in 7, 8, 7:
+    ...     table.apply_gradients([key], [[1]])
+    >>> table.keys().tolist()
+    [7]
     """
 
     n: int

@@ -17,7 +17,21 @@ class _RowLimit:
 
 @dataclass(frozen=True)
 class LRU(_RowLimit):
-    """Keep at most `max_rows`, evicting the rows whose last update is oldest."""
+    """Keep at most `max_rows`, evicting the rows whose last update is oldest.
+
+    Parameters
+    ----------
+    max_rows : int
+
+    Examples
+    --------
+    >>> from fastemb import Table, optim
+    >>> table = Table(1, optimizer=optim.SGD(0.1), eviction=LRU(2))
+    >>> for key in 7, 7, 8, 9:
+    ...     table.apply_gradients([key], [[1]])
+    >>> table.keys().tolist()
+    [8, 9]
+    """
 
     def _order(self) -> Order:
         return Order.by(LAST_STEP, max_rows=self.max_rows)
@@ -25,7 +39,21 @@ class LRU(_RowLimit):
 
 @dataclass(frozen=True)
 class LFU(_RowLimit):
-    """Keep at most `max_rows`, evicting the rows whose keys occurred least often in updates."""
+    """Keep at most `max_rows`, evicting the rows whose keys occurred least often in updates.
+
+    Parameters
+    ----------
+    max_rows : int
+
+    Examples
+    --------
+    >>> from fastemb import Table, optim
+    >>> table = Table(1, optimizer=optim.SGD(0.1), eviction=LFU(2))
+    >>> for key in 7, 7, 8, 9:
+    ...     table.apply_gradients([key], [[1]])
+    >>> table.keys().tolist()
+    [7, 9]
+    """
 
     def _order(self) -> Order:
         return Order.by(COUNT, max_rows=self.max_rows)
@@ -33,7 +61,21 @@ class LFU(_RowLimit):
 
 @dataclass(frozen=True)
 class TTL:
-    """Evict a row once `steps` steps in a row have not updated it."""
+    """Evict a row once `steps` steps in a row have not updated it.
+
+    Parameters
+    ----------
+    steps : int
+
+    Examples
+    --------
+    >>> from fastemb import Table, optim
+    >>> table = Table(1, optimizer=optim.SGD(0.1), eviction=TTL(2))
+    >>> for key in 7, 8, 8:
+    ...     table.apply_gradients([key], [[1]])
+    >>> table.keys().tolist()
+    [8]
+    """
 
     steps: int
 

@@ -21,6 +21,20 @@ def embedding_lookup(table: EmbeddingTable, ids: Any, *, training: bool = True) 
     For a TensorFlow tensor of ids the result is a ``tf.Variable``, which a ``GradientTape``
     watches by itself; otherwise it is a NumPy array. It is kept for ``get_sparse_embedding``
     until the next update, so pass ``training=False`` when no update will follow.
+
+    Parameters
+    ----------
+    table : EmbeddingTable
+    ids : array_like or tensor of int
+    training : bool
+        Whether an update will follow.
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> mxrec.embedding_lookup(table, [[5, 2**40]], training=False).shape
+    (1, 2, 4)
     """
     if not isinstance(table, EmbeddingTable):
         raise TypeError(f"table must come from get_embedding_table, got {type(table).__name__}")
@@ -44,7 +58,16 @@ def embedding_lookup(table: EmbeddingTable, ids: Any, *, training: bool = True) 
 
 
 def get_sparse_embedding() -> list[Any]:
-    """The results of ``embedding_lookup`` since the last update, oldest first."""
+    """The results of ``embedding_lookup`` since the last update, oldest first.
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> embedding = mxrec.embedding_lookup(table, [5])
+    >>> mxrec.get_sparse_embedding()[-1] is embedding
+    True
+    """
     return list(_since_update)
 
 

@@ -62,8 +62,12 @@ class AdamWOptimizer:
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
         """Take one step of each table that has a gradient.
 
-        ``grads_and_vars`` pairs gradients with results of ``embedding_lookup``; a gradient of
-        None is skipped. If any pair is refused or any table is full, no table changes.
+        If any pair is refused or any table is full, no table changes.
+
+        Parameters
+        ----------
+        grads_and_vars : iterable of (gradient, embedding)
+            Each embedding is a result of ``embedding_lookup``. A gradient of None is skipped.
         """
         optimizer = self._current()
         batch, grads, features = {}, {}, {}

@@ -23,6 +23,21 @@ def init(toml_path: str | os.PathLike[str]) -> None:
 
     ``log_level`` under ``[mxrec]`` (default ``"INFO"``) sets the level of the logger
     ``fastemb.compat.mxrec``. Device and cluster keys are accepted and not used.
+
+    Parameters
+    ----------
+    toml_path : path
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "mxrec.toml")
+    ...     _ = path.write_text("[mxrec]")
+    ...     mxrec.init(path)
+    >>> mxrec.get_existing_tables()
+    []
     """
     if not isinstance(toml_path, str | os.PathLike):
         raise TypeError(f"toml_path must be a path, got {type(toml_path).__name__}")
@@ -69,6 +84,13 @@ def get_embedding_table(
         A key gets a row in the step that brings its occurrences to this number.
     max_cold_secs : int, optional
         Saving first removes the keys last looked up more than this many whole seconds ago.
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> mxrec.get_embedding_table("item", 4, 100) is table
+    True
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
@@ -102,10 +124,24 @@ def get_embedding_table(
 
 
 def get_existing_tables() -> list[EmbeddingTable]:
-    """The tables created since ``init``, oldest first."""
+    """The tables created since ``init``, oldest first.
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table in mxrec.get_existing_tables()
+    True
+    """
     return list(_tables.values())
 
 
 def get_init_hashtable_op() -> list[Any]:
-    """The ops to run before the first lookup: none, since a table is ready once it is created."""
+    """The ops to run before the first lookup: none, since a table is ready once it is created.
+
+    Examples
+    --------
+    >>> get_init_hashtable_op()
+    []
+    """
     return []

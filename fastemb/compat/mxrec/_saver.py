@@ -35,6 +35,20 @@ class EmbeddingTableSaver:
 
     Each ``global_step`` (0 to 2**32 - 1) has its own fastemb checkpoint, in the folder
     ``save_path/sparse-<global_step>``.
+
+    Parameters
+    ----------
+    emb_tables : list of EmbeddingTable
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> import tempfile
+    >>> saver = mxrec.EmbeddingTableSaver([table])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     saver.save(folder, global_step=1)
+    ...     saver.load(folder, global_step=1)
     """
 
     def __init__(self, emb_tables: Sequence[EmbeddingTable]) -> None:
@@ -50,7 +64,13 @@ class EmbeddingTableSaver:
         self._tables = list(emb_tables)
 
     def save(self, save_path: str | os.PathLike[str], global_step: int) -> None:
-        """Evict the keys that are colder than ``max_cold_secs``, then save all tables at once."""
+        """Evict the keys that are colder than ``max_cold_secs``, then save all tables at once.
+
+        Parameters
+        ----------
+        save_path : path
+        global_step : int
+        """
         folder = _folder(save_path, global_step)
         folder.parent.mkdir(parents=True, exist_ok=True)
         parts = {}
@@ -64,7 +84,13 @@ class EmbeddingTableSaver:
             fastemb.save(Collection(parts), folder)
 
     def load(self, save_path: str | os.PathLike[str], global_step: int) -> None:
-        """Replace the contents of every table with what was saved under its name."""
+        """Replace the contents of every table with what was saved under its name.
+
+        Parameters
+        ----------
+        save_path : path
+        global_step : int
+        """
         folder = _folder(save_path, global_step)
         checkpoint = fastemb.load(folder)
         saved = dict(checkpoint.tables) if isinstance(checkpoint, Collection) else {}

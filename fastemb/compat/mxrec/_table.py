@@ -19,6 +19,13 @@ class EmbeddingTable:
         As given to ``get_embedding_table``.
     table : fastemb.Table
         Holds the rows. ``EmbeddingTableSaver.load`` replaces it.
+
+    Examples
+    --------
+    >>> from fastemb.compat import mxrec
+    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> len(table), table.table.dim
+    (0, 4)
     """
 
     def __init__(

@@ -52,6 +52,11 @@ class TableConfig:
         Gives this table's rate from the host's ``global_step``, which is 0 in the first step.
     optimization_parameters : optional
         Replaces the spec's optimizer for this table.
+
+    Examples
+    --------
+    >>> TableConfig(vocabulary_size=100, dimension=8).combiner
+    'mean'
     """
 
     vocabulary_size: int
@@ -99,6 +104,11 @@ class FeatureConfig:
         length, giving shape ``(bags, max_sequence_length, dimension)``.
     weight_key : str, optional
         The entry of the batch that holds one weight for each id of this feature's ``Bags``.
+
+    Examples
+    --------
+    >>> FeatureConfig("video", max_sequence_length=20).table_id
+    'video'
     """
 
     table_id: str
@@ -129,6 +139,17 @@ class EmbeddingConfigSpec:
         The optimizer of every table that has none of its own.
     partition_strategy : {"div", "mod"}
         Whether a shard is a range of ids, or the ids with one remainder.
+
+    Examples
+    --------
+    >>> from fastemb.compat import tpu
+    >>> spec = EmbeddingConfigSpec(
+    ...     table_to_config_dict={"video": TableConfig(100, 8)},
+    ...     feature_to_config_dict={"watched": FeatureConfig("video")},
+    ...     optimization_parameters=tpu.AdagradParameters(0.1),
+    ... )
+    >>> tpu.configure_tpu_embedding_host(spec).lookup({"watched": [3, 99]})["watched"].shape
+    (2, 8)
     """
 
     table_to_config_dict: Mapping[str, TableConfig]

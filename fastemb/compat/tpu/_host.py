@@ -36,6 +36,24 @@ class TPUEmbeddingHost:
 
     Besides the methods below, each optimizer has ``load_tpu_embedding_NAME_parameters`` and
     ``retrieve_tpu_embedding_NAME_parameters``, and both again with ``_grad_accum_debug``.
+
+    Parameters
+    ----------
+    spec : EmbeddingConfigSpec
+
+    Examples
+    --------
+    >>> from fastemb.compat import tpu
+    >>> spec = tpu.EmbeddingConfigSpec(
+    ...     table_to_config_dict={"video": tpu.TableConfig(7, 4)},
+    ...     optimization_parameters=tpu.AdagradParameters(0.1),
+    ... )
+    >>> host, restored, batch = TPUEmbeddingHost(spec), TPUEmbeddingHost(spec), {"video": [3]}
+    >>> host.apply_gradients(batch, host.lookup(batch))
+    >>> shard = host.retrieve_all_tpu_embedding_parameters(1, 0)
+    >>> restored.load_all_tpu_embedding_parameters(*shard, 1, 0)
+    >>> bool((restored.lookup(batch)["video"] == host.lookup(batch)["video"]).all())
+    True
     """
 
     def __init__(self, spec: EmbeddingConfigSpec) -> None:
@@ -91,7 +109,12 @@ class TPUEmbeddingHost:
         self._global_step = check_int("global_step", step)
 
     def lookup(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Rows for each feature of ``batch``, which maps names to arrays of ids or ``Bags``."""
+        """Return the rows of each feature of ``batch``.
+
+        Parameters
+        ----------
+        batch : dict of feature to array of ids or Bags
+        """
         found = self._collection.lookup(self._read(batch))
         return {name: self._features[name].shape_result(rows) for name, rows in found.items()}
 
@@ -102,7 +125,16 @@ class TPUEmbeddingHost:
         *,
         learning_rate: float | None = None,
     ) -> None:
-        """Take one step. ``learning_rate`` replaces every table's rate for this step."""
+        """Take one step.
+
+        Parameters
+        ----------
+        batch : dict of feature to array of ids or Bags
+        grads : dict of feature to array
+            In the shapes that `lookup` returns.
+        learning_rate : float, optional
+            Replaces every table's rate for this step.
+        """
         ids = self._read(batch)
         if not isinstance(grads, Mapping):
             raise TypeError(f"grads must be a dict of features, got {type(grads).__name__}")
@@ -128,6 +160,13 @@ class TPUEmbeddingHost:
         """One shard of every table: rows in ``parameters``, slots in ``auxiliary1`` onwards.
 
         TensorFlow's order, ``(num_tables, config, num_shards, shard_id)``, works too.
+
+        Parameters
+        ----------
+        num_shards, shard_id : int
+        num_tables : int, optional
+        config : str
+            If given, these two must be this host's.
         """
         self._check_layout(config, num_tables)
         result = AllParameters(*([] for _ in AllParameters._fields))
@@ -158,6 +197,18 @@ class TPUEmbeddingHost:
 
         After the arrays, TensorFlow's order, ``(config, num_shards, shard_id)``, works too, with
         or without ``num_tables`` before it.
+
+        Parameters
+        ----------
+        parameters : list of arrays
+            Each table's rows.
+        auxiliary1, auxiliary2, auxiliary3 : list of arrays
+        auxiliary4, auxiliary5, auxiliary6, auxiliary7 : list of arrays
+            Each table's slots, in order; empty where it has no more.
+        num_shards, shard_id : int
+        num_tables : int, optional
+        config : str
+            If given, these two must be this host's.
         """
         self._check_layout(config, num_tables)
         given = parameters, auxiliary1, auxiliary2, auxiliary3, auxiliary4
@@ -256,6 +307,10 @@ add_table_ops(TPUEmbeddingHost)
 
 def configure_tpu_embedding_host(spec: EmbeddingConfigSpec) -> TPUEmbeddingHost:
     """Create the tables of ``spec``.
+
+    Parameters
+    ----------
+    spec : EmbeddingConfigSpec
 
     Examples
     --------

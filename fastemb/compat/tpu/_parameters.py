@@ -63,7 +63,23 @@ class OptimizationParameters:
 
 @dataclass
 class StochasticGradientDescentParameters(OptimizationParameters):
-    """SGD. Repeated ids are summed first only if gradients are clipped, or if asked for."""
+    """SGD. Repeated ids are summed first only if gradients are clipped, or if asked for.
+
+    Parameters
+    ----------
+    learning_rate : float
+        As in `fastemb.optim.SGD`.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> StochasticGradientDescentParameters(0.1).to_optimizer().use_gradient_accumulation
+    False
+    """
 
     _core = optim.SGD
 
@@ -81,6 +97,16 @@ class StochasticGradientDescentParameters(OptimizationParameters):
 @dataclass
 class AdagradParameters(OptimizationParameters):
     """Adagrad, which on the TPU has no epsilon.
+
+    Parameters
+    ----------
+    learning_rate, initial_accumulator : float
+        As in `fastemb.optim.Adagrad`.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
 
     Examples
     --------
@@ -106,7 +132,24 @@ class AdagradParameters(OptimizationParameters):
 
 @dataclass
 class AdamParameters(OptimizationParameters):
-    """Adam, which on the TPU has no bias correction."""
+    """Adam, which on the TPU has no bias correction.
+
+    Parameters
+    ----------
+    learning_rate, beta1, beta2, epsilon : float
+    lazy_adam, sum_inside_sqrt : bool
+        As in `fastemb.optim.Adam`.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> AdamParameters(0.001).to_optimizer().bias_correction
+    False
+    """
 
     _core = optim.Adam
     _positive = ("epsilon",)
@@ -127,7 +170,30 @@ class AdamParameters(OptimizationParameters):
 
 @dataclass
 class FtrlParameters(OptimizationParameters):
-    """FTRL. ``allow_zero_accumulator`` has no effect: a zero accumulator is always safe here."""
+    """FTRL. ``allow_zero_accumulator`` has no effect: a zero accumulator is always safe here.
+
+    Parameters
+    ----------
+    learning_rate, learning_rate_power, beta : float
+    multiply_linear_by_learning_rate : bool
+        As in `fastemb.optim.FTRL`.
+    initial_accumulator_value : float
+        Its ``initial_accumulator``.
+    l1_regularization_strength, l2_regularization_strength : float
+        Its ``l1`` and ``l2``.
+    allow_zero_accumulator : bool
+        Accepted and not used.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> FtrlParameters(0.1, l1_regularization_strength=0.5).to_optimizer().l1
+    0.5
+    """
 
     _core = optim.FTRL
 
@@ -149,7 +215,25 @@ class FtrlParameters(OptimizationParameters):
 
 @dataclass
 class MomentumParameters(OptimizationParameters):
-    """SGD with momentum."""
+    """SGD with momentum.
+
+    Parameters
+    ----------
+    learning_rate, momentum : float
+        As in `fastemb.optim.Momentum`.
+    use_nesterov : bool
+        Its ``nesterov``.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> MomentumParameters(0.1, 0.9, use_nesterov=True).to_optimizer().nesterov
+    True
+    """
 
     _core = optim.Momentum
 
@@ -163,7 +247,23 @@ class MomentumParameters(OptimizationParameters):
 
 @dataclass
 class RMSPropParameters(OptimizationParameters):
-    """RMSProp, not centered. Its mean square starts at 0."""
+    """RMSProp, not centered. Its mean square starts at 0.
+
+    Parameters
+    ----------
+    learning_rate, rho, momentum, epsilon : float
+        As in `fastemb.optim.RMSProp`.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> RMSPropParameters(0.1, 0.9, 0.0, 1e-10).to_optimizer().rho
+    0.9
+    """
 
     _core = optim.RMSProp
 
@@ -178,7 +278,25 @@ class RMSPropParameters(OptimizationParameters):
 
 @dataclass
 class ProximalAdagradParameters(OptimizationParameters):
-    """Adagrad followed by an L1 and L2 proximal step."""
+    """Adagrad followed by an L1 and L2 proximal step.
+
+    Parameters
+    ----------
+    learning_rate, initial_accumulator : float
+        As in `fastemb.optim.ProximalAdagrad`.
+    l1_regularization_strength, l2_regularization_strength : float
+        Its ``l1`` and ``l2``.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> ProximalAdagradParameters(0.1, l2_regularization_strength=0.5).to_optimizer().l2
+    0.5
+    """
 
     _core = optim.ProximalAdagrad
 
@@ -193,7 +311,27 @@ class ProximalAdagradParameters(OptimizationParameters):
 
 @dataclass
 class ProximalYogiParameters(OptimizationParameters):
-    """Yogi followed by an L1 and L2 proximal step."""
+    """Yogi followed by an L1 and L2 proximal step.
+
+    Parameters
+    ----------
+    learning_rate, beta1, beta2, epsilon : float
+        As in `fastemb.optim.ProximalYogi`.
+    l1_regularization_strength, l2_regularization_strength : float
+        Its ``l1`` and ``l2``.
+    initial_accumulator_value : float
+        Its ``initial_accumulator``.
+    use_gradient_accumulation : bool
+    clip_weight_min, clip_weight_max, clip_gradient_min, clip_gradient_max : float or None
+    weight_decay_factor : float or None
+    multiply_weight_decay_factor_by_learning_rate : bool or None
+        All as in `fastemb.optim.Optimizer`.
+
+    Examples
+    --------
+    >>> ProximalYogiParameters().to_optimizer().learning_rate
+    0.01
+    """
 
     _core = optim.ProximalYogi
     _positive = ("epsilon",)

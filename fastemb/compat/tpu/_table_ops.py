@@ -39,6 +39,36 @@ class TableOp:
     result: Any  # a named tuple class: TensorFlow's users unpack these results
 
 
+_DOCSTRING = """{verb} one shard of one {optimizer} table: {fields}.
+
+Parameters
+----------
+{arrays}num_shards, shard_id : int
+table_id : int
+table_name : str
+    Set exactly one of these two.
+config : str
+    If given, it must be this host's.
+
+Examples
+--------
+With a ``host`` whose table "video" has that optimizer::
+
+    shard = host.retrieve_{suffix}(2, 0, table_name="video")
+    host.load_{suffix}(*shard, 2, 0, table_name="video")
+"""
+
+
+def _docstring(verb: str, op: TableOp, arrays: tuple[str, ...]) -> str:
+    return _DOCSTRING.format(
+        verb=verb.title(),
+        optimizer=op.optimizer.__name__,
+        fields=", ".join(op.result._fields),
+        arrays="".join(f"{name} : (ids in the shard, dimension) float32\n" for name in arrays),
+        suffix=op.suffix,
+    )
+
+
 def _method(verb: str, op: TableOp, arrays: tuple[str, ...]) -> Callable[..., Any]:
     name = f"{verb}_{op.suffix}"
     defaults = dict.fromkeys(("self", *arrays), Parameter.empty) | _ADDRESS
@@ -55,10 +85,7 @@ def _method(verb: str, op: TableOp, arrays: tuple[str, ...]) -> Callable[..., An
         return getattr(bound.arguments.pop("self"), f"_{verb}_table")(op, **bound.arguments)
 
     method.__name__ = method.__qualname__ = name
-    method.__doc__ = (
-        f"{verb.title()} one shard of one {op.optimizer.__name__} table: "
-        f"{', '.join(op.result._fields)}. Set exactly one of table_id and table_name."
-    )
+    method.__doc__ = _docstring(verb, op, arrays)
     method.__signature__ = signature  # type: ignore[attr-defined]
     return method
 
