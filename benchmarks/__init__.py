@@ -1,1 +1,1 @@
-"""The asv suite; ``python -m benchmarks`` runs it in place, ``benchmarks.peers`` against peers."""
+"""The asv suite. ``benchmarks.peers`` has the comparisons with other libraries."""

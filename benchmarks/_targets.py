@@ -1,7 +1,10 @@
 """Targets, and the Markdown tables that set measurements beside them."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,22 @@ class Target:
 
 
 def tracked(unit: str, *, at_most: float | None = None) -> Callable[[Callable], Callable]:
-    """Give a ``track_`` benchmark its unit and target. asv takes lower as better."""
+    """Give a ``track_`` benchmark its unit and target. asv takes lower as better.
+
+    asv knows nothing of targets, so the verdict goes to stderr, which ``asv run -e`` shows.
+    """
+    target = None if at_most is None else Target(at_most=at_most)
 
     def label(benchmark: Callable) -> Callable:
-        benchmark.unit = unit
-        benchmark.target = None if at_most is None else Target(at_most=at_most)
-        return benchmark
+        @functools.wraps(benchmark)
+        def measure(*arguments: Any) -> float:
+            value = benchmark(*arguments)
+            verdict = f" (target: {target}, {target.verdict(value)})" if target else ""
+            print(f"{value:.3g} {unit}{verdict}", file=sys.stderr)
+            return value
+
+        measure.unit = unit  # type: ignore[attr-defined]
+        return measure
 
     return label
 

@@ -5,6 +5,7 @@ Commands that install, or that run for minutes, are checked against the tool or 
 
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -19,11 +20,13 @@ from typing import NamedTuple
 import pytest
 
 from tests import loopback
+from tests.test_public_api import MODULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
 DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
+SPHINX_BLOCKS = {"{toctree}", "{eval-rst}"}
 OPTIONAL_IMPORT = re.compile(
     r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|keras|tensorflow|ray)\b", re.M
 )
@@ -78,19 +81,31 @@ def check_pip(arguments):
         assert (ROOT / arguments[arguments.index("-r") + 1]).is_file()
 
 
+@functools.cache
+def benchmark_names():
+    """Return lines of module.Class, for the suite and for the page that adds to it."""
+    sources = {path.stem: path.read_text() for path in ROOT.glob("benchmarks/[a-z]*.py")}
+    sources["my_loop"] = (ROOT / "docs/benchmarking.md").read_text()
+    return "\n".join(
+        f"{module}.{name}"
+        for module, source in sources.items()
+        for name in re.findall(r"^class (\w+)", source, re.M)
+    )
+
+
 def check_tool(tool, arguments):
     """A development tool must know the subcommand and flags, and the paths must exist."""
     subcommand = arguments[:1] if tool in ("asv", "ruff", "ray") else []
     check_flags(arguments, usage_of("ray.scripts.scripts" if tool == "ray" else tool, *subcommand))
+    for flag, pattern in itertools.pairwise(arguments if tool == "asv" else ()):
+        if flag in ("-b", "--bench"):
+            assert re.search(pattern, benchmark_names(), re.M), f"no benchmark matches {pattern}"
     for path in (word for word in arguments if word.startswith(("tests/", "fastemb/"))):
         assert (ROOT / path.partition("::")[0]).exists(), f"there is no {path}"
 
 
 def check_benchmark(module, arguments):
-    if module == "benchmarks":
-        run([sys.executable, "-m", module, *arguments, "--list"])
-    else:  # argparse checks the values that come before --help
-        check_flags(arguments, usage_of(module, *arguments))
+    check_flags(arguments, usage_of(module, *arguments))  # argparse checks the values too
 
 
 def check_script(arguments):
@@ -111,7 +126,7 @@ def without_launcher(words):
 
 
 def light_check_for(tool):
-    if tool.split(".")[0] == "benchmarks":
+    if tool.startswith("benchmarks."):
         return functools.partial(check_benchmark, tool)
     if tool in ("asv", "pytest", "ruff", "mypy", "venv", "ray"):
         return functools.partial(check_tool, tool)
@@ -143,6 +158,8 @@ def script_of(blocks):
         lines += [""] * (line + 1 - len(lines))
         if language == "python":
             lines += code.splitlines()
+        elif language in SPHINX_BLOCKS:  # building the site checks these
+            continue
         elif language != "sh":
             assert language in DATA_FORMATS, f"line {line + 1}: nothing checks ```{language}"
             DATA_FORMATS[language](code)
@@ -188,6 +205,19 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_reference_has_a_page_for_every_public_module():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    assert {*re.findall(r"automodule:: (\S+)", text), "fastemb.compat"} == set(MODULES)
+
+
+def test_the_tutorial_runs_on_real_ratings(tmp_path):
+    ratings = ROOT.parent / "shared/data/movielens_small_ratings.csv.gz"
+    if not ratings.exists():
+        pytest.skip(f"needs {ratings}")
+    unpack = f"```sh\ngzip -dc {shlex.quote(str(ratings))} > ratings.csv\n```\n"
+    run_page(unpack + (ROOT / "docs/tutorial.md").read_text(), tmp_path)
+
+
 def test_blocks_share_a_namespace_and_a_folder(tmp_path):
     page = """
 ```python
@@ -215,6 +245,7 @@ open("done", "w").write(word + open("out").read())
         ("sh", "make nothing", "nothing"),
         ("sh", 'pip install ".[cli,nothing]"', "no extra"),
         ("sh", ".venv/bin/python -m pip install --nothing .", "no flag"),
+        ("sh", "asv run --bench nothing", "no benchmark"),
         ("sh", "make test && false", "one command a line"),
         ("", "anything", "nothing checks"),
     ],
