@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from sphinx.ext.autodoc._dynamic._mock import _MockObject
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fastemb
@@ -24,7 +26,11 @@ autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give the types in plainer words
 autodoc_inherit_docstrings = False
-autodoc_mock_imports = ["jax", "jaxlib", "keras", "ray", "tensorflow", "torch", "torchrec"]
+
+# The site needs no framework. Sphinx's mocks lack two things that the package asks of the real ones.
+autodoc_mock_imports = ["jax", "keras", "ray", "tensorflow", "torch", "fastemb.keras._backends"]
+_MockObject.__or__ = _MockObject.__ror__ = lambda self, other: Any  # as in ``Tensor | None``
+_MockObject.__setitem__ = lambda self, key, value: None  # JAX's registries
 
 _HANDED_OUT = {"Block", "DistributedCollection", "DistributedTable", "EmbeddingTable"}
 
