@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sphinx.ext.autodoc._dynamic._mock import _MockObject
+from sphinx.ext.autodoc._dynamic._mock import MockFinder, _MockObject
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -27,8 +27,10 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give the types in plainer words
 autodoc_inherit_docstrings = False
 
-# The site needs no framework. Sphinx's mocks lack two things that the package asks of the real ones.
-autodoc_mock_imports = ["jax", "keras", "ray", "tensorflow", "torch", "fastemb.keras._backends"]
+# The site needs no framework. autodoc_mock_imports would hold only for part of the build, and its
+# mocks lack two things that the package asks of the real ones.
+_MOCKED = ["jax", "keras", "ray", "tensorflow", "torch", "torchrec", "fastemb.keras._backends"]
+sys.meta_path.insert(0, MockFinder(_MOCKED))
 _MockObject.__or__ = _MockObject.__ror__ = lambda self, other: Any  # as in ``Tensor | None``
 _MockObject.__setitem__ = lambda self, key, value: None  # JAX's registries
 
