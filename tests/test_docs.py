@@ -28,7 +28,8 @@ FENCE = re.compile(r"^( *)(```+)([^\n]*)\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTA
 DATA_FORMATS = {"text": str, "json": json.loads, "toml": tomllib.loads}
 SPHINX_BLOCKS = {"{toctree}", "{eval-rst}"}
 OPTIONAL_IMPORT = re.compile(
-    r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|keras|tensorflow|ray)\b", re.M
+    r"^(?:import|from) (?:fastemb\.)?(torch|torchrec|lightning|jax|keras|tensorflow|ray|faiss)\b",
+    re.M,
 )
 
 
