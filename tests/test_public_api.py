@@ -34,7 +34,8 @@ MODULES = [
     "fastemb.torch",
 ]
 PUBLIC_BASES = {"Table", "Collection", "Optimizer"}  # their methods are described once
-HANDED_OUT = {"Block", "EmbeddingTable"}  # only fastemb calls their constructors
+# Only fastemb calls these constructors.
+HANDED_OUT = {"Block", "DistributedCollection", "DistributedTable", "EmbeddingTable"}
 
 
 def signature_of(function):
