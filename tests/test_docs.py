@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import pytest
 
+from benchmarks.peers import publish
 from tests import loopback
 from tests.test_public_api import MODULES
 
@@ -204,6 +205,22 @@ def test_every_block_of_the_page_runs(page, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_no_page_has_a_name_that_sphinx_would_overwrite():
+    assert not {"genindex", "py-modindex", "search"} & {page.stem for page in PAGES}
+
+
+def test_the_speeds_are_those_of_the_data_file():
+    speeds = publish.read_speeds()
+    for page in publish.PAGES:
+        assert publish.with_tables(page.read_text(), speeds) == page.read_text()
+    chart, performance = ((ROOT / "docs" / n).read_text() for n in ("speed.svg", "performance.md"))
+    for speed in speeds:
+        assert f"| {speed.name} | {speed.peer} |" in performance
+        assert speed.value is None or f">{speed.label}<" in chart
+    for command in {speed.command for speed in speeds}:
+        assert not runnable_part(command)
 
 
 def test_the_reference_has_a_page_for_every_public_module():
