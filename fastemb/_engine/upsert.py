@@ -74,7 +74,7 @@ class Edit(Struct):
     grain: int
 
     def __init__(self, section: Section, upsert: Upsert, schema: Schema | None, step: int) -> None:
-        """A section with no `schema` has no records. New counters are those of a row made at `step`."""
+        """With no `schema`, records are left alone. New counters are those of a row made at `step`."""
         gone = section.finder.rows_of(upsert.removed) if len(upsert.removed) else NO_KEYS
         removed = KeyList(keys=upsert.removed[gone != ABSENT], rows=gone[gone != ABSENT])
         removed.size = len(removed.keys)
@@ -89,7 +89,7 @@ class Edit(Struct):
                 rows[order],
                 order if places is None else places[order],
             )
-        stride = schema.stride if schema else 0
+        stride = schema.stride if schema else section.records.stride
         section.reserve(added, stride)
         super().__init__(section=section, removed=removed, keys=keys, rows=rows, places=places)
         self.set(new=KeyList(keys=keys, rows=rows, size=added), count=len(keys), step=step)
@@ -144,6 +144,27 @@ def _apply(crew: Crew, edits: BytePtr, count: int) -> None:
         )
         share(crew, copy_spans, edit.count, edit.grain, edit.spans, given, rows, edit.places, 1)
         refile(section, rows, edit.count)
+
+
+def index_keys(section: Section, upsert: Upsert) -> Int64s:
+    """Make an upsert of keys and counters on this thread alone, and return the keys' rows.
+
+    It is for a table that no one else has yet, since `fill_records` must follow.
+    """
+    edit = Edit(section, upsert, None, 0)
+    _apply(1, side_by_side([edit]), 1)
+    rows = np.empty_like(edit.rows)
+    rows[slice(None) if edit.places is None else edit.places] = edit.rows
+    return rows
+
+
+def fill_records(
+    section: Section, schema: Schema, rows: Int64s, blocks: Mapping[str, NDArray[np.uint8]]
+) -> None:
+    """Copy in the stored bytes of columns. Any thread may, as long as the section does not grow."""
+    columns = [schema.columns[name] for name in blocks]
+    spans = [section.span(c, blocks[c.name].reshape(len(rows), c.size)) for c in columns]
+    copy_spans.over(len(rows), 1, side_by_side(spans), len(spans), rows, None, True)
 
 
 def applying(edits: Sequence[Edit]) -> Action:

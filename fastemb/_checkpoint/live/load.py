@@ -1,17 +1,18 @@
 """Make tables from a checkpoint. No caller sees one until all its checksums have matched."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastemb._checkpoint.format.chain import History, Link, follow, open_chain, read_latest
+from fastemb._checkpoint.format.checksum import Bytes
 from fastemb._checkpoint.format.json_codec import Classes, Json, check_optimizers
 from fastemb._checkpoint.format.manifest import Manifest, read_manifest
 from fastemb._checkpoint.format.parts import Reader, Shard
-from fastemb._checkpoint.format.spec import INDEX, ROWS, Section
+from fastemb._checkpoint.format.spec import INDEX, ROWS, Column, Section
 from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.mapped import Mapped
 from fastemb._checkpoint.live.named_tables import Features, put_together
@@ -21,14 +22,14 @@ from fastemb._checkpoint.progress import Progress
 from fastemb._checks import Int64s
 from fastemb._engine.backend import Backend
 from fastemb._engine.engine import Engine, Update, apply_updates
-from fastemb._engine.upsert import Upsert
+from fastemb._engine.upsert import Upsert, fill_records, index_keys
 from fastemb._errors import CheckpointError
 from fastemb._jit import at_once
 from fastemb._records.formats import FORMATS
 from fastemb._tables.collection import Collection
 from fastemb._tables.table import Table
 
-_BACKLOG = 4
+_BACKLOG = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,35 +134,56 @@ def _replay(engine: Engine, name: str, history: History, progress: Progress) -> 
         history.check_total(section_name, held.size)
 
 
+class _Piece(NamedTuple):
+    """Some entries of a file, of which the `chosen` are in the shard that is loading."""
+
+    reader: Reader
+    start: int
+    length: int
+    chosen: Int64s | slice
+
+    def read(self, columns: Sequence[Column]) -> dict[str, Bytes]:
+        kept = self.length if isinstance(self.chosen, slice) else len(self.chosen)
+        blocks = {column.field: np.empty(kept * column.size, np.uint8) for column in columns}
+        for column in columns:
+            self.reader.read_chosen(
+                column, self.start, self.length, self.chosen, blocks[column.field]
+            )
+        return blocks
+
+
 def _apply_link(
     engine: Engine, link: Link, section: Section, shard: Shard, progress: Progress
 ) -> None:
-    """Workers read and checksum the next pieces while this thread inserts one."""
+    """This thread indexes keys, while workers read their records and put them in place."""
     readers, held = [Reader(part) for part in link.parts], engine.sections[section.name]
     stored = sum(part.layout.lengths[section.keys] for part in link.parts)
+    engine.compile_sections()
     if are_new := not held.size:
         held.reserve(min(stored, link.saved.sum(section.name).stored // shard.of))
 
-    def read(reader: Reader, start: int, count: int, keys: Int64s) -> Upsert:
-        chosen = shard.choose(keys, reader.part.shard)
-        keys = keys[chosen]
-        blocks = {c.field: np.empty(len(keys) * c.size, np.uint8) for c in section.columns}
-        for column in section.columns:
-            reader.read_chosen(column, start, count, chosen, blocks[column.field])
-        return Upsert(keys, blocks, are_new=are_new)
+    def fill(piece: _Piece, rows: Int64s) -> None:
+        fill_records(held, engine.schema, rows, piece.read(section.record))
 
-    def pieces() -> Iterator[Callable[[], Upsert]]:
+    def pieces() -> Iterator[Callable[[], None]]:
         for reader in readers:
             for start, count in reader.pieces(section.removed, section.removed.size):
-                yield partial(Upsert, removed=reader.read_keys(section.removed, start, count))
+                removed = reader.read_keys(section.removed, start, count)
+                index_keys(held, Upsert(removed=removed))
             for start, count in reader.pieces(section.keys, section.entry_size):
                 keys = reader.read_keys(section.keys, start, count)
-                yield partial(read, reader, start, count, keys)
+                piece = _Piece(reader, start, count, shard.choose(keys, reader.part.shard))
+                keys = keys[piece.chosen]
+                if held.size + len(keys) > held.capacity:
+                    workers.drain()  # the records may move
+                upsert = Upsert(keys, piece.read(section.usage), are_new=are_new)
+                rows = index_keys(held, upsert)
+                yield partial(fill, piece, rows)
                 progress.advance(count)
 
     with Workers(stored * section.entry_size, backlog=_BACKLOG) as workers:
-        for upsert in workers.results(pieces()):
-            apply_updates([Update(engine, {section.name: upsert})])
+        for _ in workers.results(pieces()):
+            pass
     for reader in readers:
         reader.skim(INDEX)
         reader.verify()

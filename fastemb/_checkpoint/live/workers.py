@@ -88,6 +88,11 @@ class Workers:
         while self._unfinished:
             yield self._next_result()
 
+    def drain(self) -> None:
+        """Finish the jobs so far, and drop their results."""
+        while self._unfinished:
+            self._next_result()
+
     def _next_result(self) -> Any:
         result = self._unfinished[0].result()
         self._unfinished.popleft()
