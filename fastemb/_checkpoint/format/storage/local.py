@@ -41,7 +41,7 @@ class LocalPath(Location):
     path: str  # absolute
 
     is_local = True
-    piece_bytes = 2 << 20
+    piece_bytes = 8 << 20
 
     def __str__(self) -> str:
         return self.path
