@@ -51,6 +51,8 @@ def test_lookups_equal_those_of_the_live_table(dtype, shards):
     assert_array_equal(mapped.keys(), table.keys())
     shard = {"num_shards": 2, "shard_id": 1}
     assert contents(mapped.retrieve(**shard)) == contents(table.retrieve(**shard))
+    for some in ({"keys": keys[:9]}, {"keys": []}, {"keys": keys, **shard}):
+        assert contents(mapped.retrieve(**some)) == contents(table.retrieve(**some))
     assert isinstance(mapped, fastemb.Table) and len(mapped) == len(table)
     assert f"{len(table):,} rows" in repr(mapped) and "read-only" in repr(mapped)
 
@@ -75,6 +77,8 @@ def test_every_write_is_refused():
         with pytest.raises(FastembError, match=r"read-only.*mmap=True"):
             write()
     assert state(mapped) == before
+    loaded = fastemb.load("full").tables["users"]
+    assert contents(table.retrieve(keys=KEYS[::2])) == contents(loaded.retrieve(keys=KEYS[::2]))
 
 
 def test_a_mapped_table_outlives_its_folder_and_can_be_copied_and_saved():

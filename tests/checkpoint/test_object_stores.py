@@ -245,6 +245,7 @@ def closed_port():
     return closed_port.socket.getsockname()[1]
 
 
+@pytest.mark.thorough
 def test_on_an_s3_server():
     pytest.importorskip("s3fs")
     pytest.importorskip("moto")

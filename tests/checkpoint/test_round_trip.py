@@ -42,6 +42,7 @@ def train_on():
             fastemb.save(train(table, 3), folder / f"after {route}", base=folder / route)
 
 
+@pytest.mark.thorough
 def test_every_optimizer_goes_on_in_a_new_process_as_if_it_had_never_stopped():
     expected = {}
     for name, optimizer in OPTIMIZERS.items():

@@ -85,7 +85,9 @@ def test_a_serving_chain_follows_a_trainer_beside_an_ordinary_one(seed, serving,
         assert_array_equal(rows["values"], served(table, table.keys(), serving))
 
 
-@pytest.mark.parametrize("dim", [1, 17, 64])
+@pytest.mark.parametrize(
+    "dim", [17, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 64))]
+)
 @pytest.mark.parametrize("serving", ["float32", "int8", "int4"])
 def test_large_lookups_and_bags(serving, dim):
     rng = np.random.default_rng(dim)
