@@ -169,7 +169,7 @@ class StandIn(torch.nn.Parameter):
     gradient: ShownGradient
     began_without_optimizer: bool
     _stamp: float
-    _values: Float32s
+    _memory: Float32s
     _address = 0
 
     @property
@@ -201,8 +201,8 @@ class StandIn(torch.nn.Parameter):
         gradient = self.gradient
         self._stamp = float(1 + (gradient.table.step % 2**23 if gradient.is_local else 0))
         if self.data_ptr() != self._address:  # someone has set `data`
-            self._values, self._address = self.detach().numpy(), self.data_ptr()
-        self._values.fill(self._stamp)  # several times faster than torch's, and not a counted write
+            self._memory, self._address = self.detach().numpy(), self.data_ptr()
+        self._memory.fill(self._stamp)  # several times faster than torch's, and not a counted write
 
     def was_overwritten(self) -> bool:
         """A dense optimizer does overwrite it, harmlessly, but only after reading its gradient."""
