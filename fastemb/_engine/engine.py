@@ -14,7 +14,7 @@ from fastemb._checks import MAX_INT64, Float32s, Int64s
 from fastemb._engine import idle_rows, limits, transfer
 from fastemb._engine.backend import Change, InProcess
 from fastemb._engine.compaction import compact_section
-from fastemb._engine.listing import pieces_of
+from fastemb._engine.listing import backwards, pieces_of
 from fastemb._engine.locking import Blocked, Hold, locked
 from fastemb._engine.options import Options
 from fastemb._engine.rows import Rows
@@ -154,7 +154,8 @@ class Engine(InProcess):
         return keys
 
     def pieces(self) -> Pieces:
-        return pieces_of(self.rows)
+        pieces = pieces_of(self.rows)
+        return backwards(pieces) if self.schema.slots and self.file is None else pieces
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         return locked([self], False, transfer.retrieve, self, num_shards, shard_id, keys)

@@ -18,6 +18,12 @@ def pieces_of(section: Section) -> Pieces:
     return _in_row_order(section) if fits else _in_hash_order(section)
 
 
+def backwards(pieces: Pieces) -> Pieces:
+    """Rows that are read forwards make the CPU prefetch the slots after them, to no purpose."""
+    for keys, rows in pieces:
+        yield keys[::-1].copy(), rows[::-1].copy()
+
+
 def _in_row_order(section: Section) -> Pieces:
     room = np.empty(min(section.used, _WINDOW), np.int64)
     for first in range(0, section.used, _WINDOW):
