@@ -31,7 +31,10 @@ def change(rng, table, held, universe):
     held.difference_update(gone.tolist())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(t, marks=pytest.mark.thorough) for t in ("bfloat16", "float16"))],
+)
 @pytest.mark.parametrize(("dim", "size"), [(1, 900), (3, 5), (16, 3000), (37, 700), (300, 60)])
 def test_live_tables(dtype, dim, size):
     rng = np.random.default_rng([dim, len(dtype)])
@@ -54,6 +57,7 @@ def test_a_file_backed_table_finds_no_evicted_or_waiting_key(tmp_path):
     assert table.stats()["evicted"] and table.stats()["waiting"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("serving", [None, "float32", "bfloat16", "float16", "int8", "int4"])
 @pytest.mark.parametrize(("dim", "most_joined"), [(7, 0), (33, 10**6)])
 def test_chains_of_deltas(tmp_path, monkeypatch, serving, dim, most_joined):

@@ -178,6 +178,7 @@ def test_bad_input(queries, k, options, error, message):
         table_of([[1, 2]], check_finite=False).top_k(queries, k, **options)
 
 
+@pytest.mark.thorough
 def test_a_warmed_up_replica_needs_no_further_kernel(tmp_path):
     source = """
         import sys, numpy as np, fastemb
