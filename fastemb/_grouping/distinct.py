@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastemb._checks import Float32s, Int64s
+from fastemb._grouping.few_keys import FEW, number_few_keys
 from fastemb._grouping.groups import Groups, group, padded, term_adder, terms_of
 from fastemb._grouping.joining import Joined, join
 from fastemb._grouping.parts import Parts, deal, find_repeats
@@ -196,7 +197,12 @@ class _Scratch:
     def __init__(self) -> None:
         self.workspace, self.parts = Workspace(), Parts()
         self.finder = Finder(kernel=keys_are_rows, source=None)  # with no table, any numbers do
+
+    def finder_for(self, count: int) -> Finder:
         self.finder.compile()
+        if count > self.finder.capacity:
+            self.finder.make_room(count + count // 8)
+        return self.finder
 
 
 class Grouper:
@@ -207,6 +213,7 @@ class Grouper:
     def __init__(self) -> None:
         self.buffers = Buffers()
         self._idle: list[_Scratch] = []
+        self._last_had_few = True  # distinct keys; only speed depends on this
 
     def clear(self) -> None:
         self.buffers.clear()
@@ -215,12 +222,17 @@ class Grouper:
     def distinct(self, keys: Int64s) -> Distinct:
         count, empty = keys.size, self.buffers.empty
         scratch, found = self._scratch_for(count), empty((2, count), np.int64)
-        index = empty(keys.shape, np.int32)
-        numbering = _Numbering(
-            parts=scratch.parts, finder=scratch.finder, keys=found[0], counts=found[1], index=index
-        )
-        feature = np.frombuffer(pack_feature(0, id(keys), count, *[0] * 9, 1), np.uint8)
-        size = self._run(scratch, _find_distinct, 2 * count, numbering, Joined(), feature)
+        index, size = empty(keys.shape, np.int32), 0
+        if count <= FEW or self._last_had_few:
+            arguments = keys, count, scratch.parts.salt, found[0], found[1], index
+            size = self._run(scratch, number_few_keys, count // 3, *arguments)
+        if count and not size:
+            numbering = _Numbering(parts=scratch.parts, finder=scratch.finder_for(count))
+            numbering.set(keys=found[0], counts=found[1], index=index)
+            feature = np.frombuffer(pack_feature(0, id(keys), count, *[0] * 9, 1), np.uint8)
+            size = self._run(scratch, _find_distinct, 2 * count, numbering, Joined(), feature)
+        self._last_had_few = size <= FEW
+        self._keep(scratch)
         return Distinct(found[0, :size], found[1, :size], index)
 
     def sum_by_key(self, parts: Sequence[Gradients], dim: int) -> Sums:
@@ -230,23 +242,23 @@ class Grouper:
         grads, groups = empty((count, dim), np.float32), Groups(joined=Joined(dim=dim))
         totals = _Totals(groups=groups, keys=found[0], occurrences=found[1], grads=grads)
         features = np.frombuffer(b"".join(part.packed(0, len(parts)) for part in parts), np.uint8)
-        arguments = (totals, features, scratch.parts, scratch.finder)
+        arguments = (totals, features, scratch.parts, scratch.finder_for(count))
         size = self._run(scratch, _sum_by_key, work_of(count, dim), *arguments) if parts else 0
+        self._keep(scratch)
         return Sums(found[0, :size], grads[:size], found[1, :size])
 
     def _scratch_for(self, count: int) -> _Scratch:
         check_batch_size(count)
         try:
-            scratch = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            scratch = _Scratch()
-        if count > scratch.finder.capacity:
-            scratch.finder.make_room(count + count // 8)
-        return scratch
+            return _Scratch()
+
+    def _keep(self, scratch: _Scratch) -> None:
+        if scratch.workspace.used <= self._MOST_KEPT:
+            self._idle = [scratch]
 
     def _run(self, scratch: _Scratch, native: Kernel, work: int, *arguments: object) -> int:
         while (size := native(threads_for(work), *arguments, scratch.workspace)) < 0:
             scratch.workspace.grow(scratch.finder.capacity)
-        if scratch.workspace.size <= self._MOST_KEPT:
-            self._idle = [scratch]
         return size
