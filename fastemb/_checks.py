@@ -155,7 +155,13 @@ def as_floats(name: str, values: Any) -> Float32s:
     """Return real numbers as a C-ordered, aligned float32 array of the same shape."""
     if type(values) is np.ndarray and values.dtype is _FLOAT32 and _is_packed(values):
         return values
-    return read_cells(name, values, to_float32).complete(name)
+    convert = _column_to_float32 if hasattr(values, "columns") else to_float32
+    return read_cells(name, values, convert).complete(name)
+
+
+def _column_to_float32(name: str, array: NDArray[Any]) -> Float32s:
+    """A frame may have flags among its numbers."""
+    return to_float32(name, array.view(np.uint8) if array.dtype == np.bool_ else array)
 
 
 def to_float32(name: str, array: NDArray[Any]) -> Float32s:

@@ -105,6 +105,12 @@ def test_a_wrong_column_of_a_frame_is_named(hold, column, error, message):
         as_keys("ids", hold(pa.table({"a": [1], "b": column})))
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_frame_of_values_may_have_flags(make):
+    frame = make({"a": [True, False], "b": [1.5, 2.0]})
+    assert as_floats("values", frame).tolist() == [[1, 1.5], [0, 2]]
+
+
 def test_lists_of_arrays_of_different_dtypes_are_not_rounded():
     rows = [np.uint64([2**64 - 1]), np.int64([2**53 + 1]), [np.int8(-3)], (np.array(4),)]
     assert as_keys("ids", rows).tolist() == [[-1], [2**53 + 1], [-3], [4]]
