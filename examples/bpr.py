@@ -1,8 +1,11 @@
 """Bayesian personalized ranking, in a Numba loop. Takes a MovieLens ratings.csv.
 
 Users and items go by their own ids, so new ones can be trained on at any time.
-The threads race for rows, so two runs differ a little.
+The threads race for rows, so two runs differ a little; without `parallel=True` they repeat.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from _data import data_file, read_movielens
@@ -10,8 +13,13 @@ from numba import njit, prange
 
 from fastemb import Collection, Table, combine_keys, init
 
-FACTORS, EPOCHS, LEARNING_RATE, L2 = 64, 30, 0.05, 0.03
-BLOCK_EXAMPLES = 500_000
+FACTORS = 64
+
+
+class Settings(NamedTuple):
+    epochs: int = 30
+    learning_rate: float = 0.05
+    l2: float = 0.03
 
 
 def make_model() -> Collection:
@@ -46,9 +54,10 @@ def descend(
     items: np.ndarray,
     item_rows: np.ndarray,
     skipped: np.ndarray,
+    rate: np.float32,
+    l2: np.float32,
 ) -> None:
     """Take a step for each example, which ranks its user's first item above the second."""
-    rate, l2 = np.float32(LEARNING_RATE), np.float32(L2)
     for example in prange(len(users)):
         if skipped[example]:
             continue
@@ -67,17 +76,21 @@ def descend(
         other[FACTORS] -= rate * (pull + l2 * other[FACTORS])
 
 
-def train(model: Collection, pairs: np.ndarray, epochs: int = EPOCHS) -> None:
+def train(
+    model: Collection, pairs: np.ndarray, settings: Settings, loop: Callable = descend
+) -> None:
     """Train on `pairs` of a user and an item."""
     known = Table(1)  # used as a set
     known.assign(combine_keys(pairs[:, 0], pairs[:, 1]), np.zeros((len(pairs), 1), np.float32))
-    examples = epochs * len(pairs)
-    for start in range(0, examples, BLOCK_EXAMPLES):
-        users, items, crosses = draw_examples(pairs, min(BLOCK_EXAMPLES, examples - start), start)
+    examples = settings.epochs * len(pairs)
+    rate, l2 = np.float32(settings.learning_rate), np.float32(settings.l2)
+    size = max(len(pairs) // 4, 200_000)  # of a block: enough for its users and items to repeat
+    for start in range(0, examples, size):
+        users, items, crosses = draw_examples(pairs, min(size, examples - start), start)
         has_both = known.contains(crosses)
         with model.borrow({"users": users, "items": items}) as blocks:
             users, items = blocks["users"], blocks["items"]
-            descend(users.index, users.values, items.index, items.values, has_both)
+            loop(users.index, users.values, items.index, items.values, has_both, rate, l2)
 
 
 def held_out_auc(model: Collection, pairs: np.ndarray) -> float:
@@ -93,5 +106,5 @@ if __name__ == "__main__":
     pairs = np.column_stack(read_movielens(data_file(__doc__))[:2])
     held = np.arange(len(pairs)) % 5 == 4
     model = make_model()
-    train(model, pairs[~held])
+    train(model, pairs[~held], Settings())
     print(f"held-out AUC {held_out_auc(model, pairs[held]):.4f}")

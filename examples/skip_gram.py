@@ -15,7 +15,7 @@ from fastemb import Collection, Table, combine_keys, hash_keys, init, optim
 
 DIM, WINDOW, NEGATIVES, EPOCHS, LEARNING_RATE = 100, 5, 5, 5, 0.05
 FREQUENT = 1e-3  # words with a larger share of the text are thinned out
-BLOCK_WORDS = 32_768
+BLOCK_WORDS = 65_536
 
 
 def make_model(optimizer: optim.Optimizer | None = None) -> Collection:

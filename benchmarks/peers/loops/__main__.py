@@ -26,17 +26,19 @@ def _run(job: str, options: argparse.Namespace) -> str:
         from . import _skip_gram
 
         with tempfile.TemporaryDirectory() as folder:
-            words = 100_000 if small else 1_000_000
+            words = 50_000 if small else 1_000_000
             return report(_skip_gram.make_job(words, 2, Path(folder)), repeats)
     from . import _bpr
 
     if job == "users":
         pairs = _bpr.planted_pairs(10_000 if small else 1_000_000)
-        return report(_bpr.make_job("planted communities", pairs, 8, target=1.1), repeats)
+        return report(
+            _bpr.make_job("planted communities", pairs, _bpr.PLANTED, target=1.1), repeats
+        )
     if options.movielens is None:
         return "Skipped movielens: give its ratings.csv as --movielens.\n"
     pairs = _bpr.movielens_pairs(options.movielens)
-    return report(_bpr.make_job("MovieLens", pairs, 30, target=1.3), repeats)
+    return report(_bpr.make_job("MovieLens", pairs, _bpr.MOVIELENS, target=1.3), repeats)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 Numbering the ids and building implicit's sparse matrix is not timed. All that fastemb does is.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import bpr
@@ -18,6 +19,10 @@ from ..._targets import Target
 from ._race import Contender, Job
 
 _COMMUNITIES, _PAIRS_PER_USER, _MOST_HELD_OUT = 20, 8, 200_000
+
+MOVIELENS, PLANTED = bpr.Settings(), bpr.Settings(epochs=6, learning_rate=0.1, l2=0.01)
+
+_serial_loop = numba.njit(fastmath=True)(bpr.descend.py_func)
 
 
 def movielens_pairs(path: Path) -> np.ndarray:
@@ -39,28 +44,37 @@ def planted_pairs(users: int) -> np.ndarray:
     return combine_keys([0, 1], np.column_stack(np.divmod(codes, 2**32)))  # ids all over int64
 
 
-def make_job(title: str, pairs: np.ndarray, epochs: int, target: float) -> Job:
+def make_job(title: str, pairs: np.ndarray, settings: bpr.Settings, target: float) -> Job:
     every = max(5, len(pairs) // _MOST_HELD_OUT)
     is_held = np.arange(len(pairs)) % every == every - 1
     held_out, pairs = pairs[is_held], pairs[~is_held]
     (users, rows), (items, columns) = (np.unique(ids, return_inverse=True) for ids in pairs.T)
     matrix = csr_matrix((np.ones(len(pairs), np.float32), (rows, columns)))
     matrix.sort_indices()
+    epochs, rate, l2 = settings
 
     def with_implicit(threads: int) -> Contender:
         def train(_: None) -> BayesianPersonalizedRanking:
             model = BayesianPersonalizedRanking(
-                bpr.FACTORS, bpr.LEARNING_RATE, bpr.L2, iterations=epochs, num_threads=threads
+                bpr.FACTORS, rate, l2, iterations=epochs, num_threads=threads
             )
             model.fit(matrix, show_progress=False)
             return model
 
         return Contender(f"implicit, {threads} thread{'s' * (threads > 1)}", train)
 
-    def with_borrow(_: None) -> Collection:
-        model = bpr.make_model()
-        bpr.train(model, pairs, epochs)
-        return model
+    def with_borrow(loop: Callable) -> Contender:
+        def train(_: None) -> Collection:
+            model = bpr.make_model()
+            bpr.train(model, pairs, settings, loop)
+            return model
+
+        bpr.train(
+            bpr.make_model(), pairs[:1_000_000], settings._replace(epochs=1), loop
+        )  # compiles
+        races = loop is bpr.descend
+        name = f"fastemb, borrow, {'racing' if races else 'serial'} loop"
+        return Contender(name, train, races=races, target=Target(target))
 
     def score(model: Collection | BayesianPersonalizedRanking) -> float:
         if not isinstance(model, Collection):
@@ -69,13 +83,13 @@ def make_job(title: str, pairs: np.ndarray, epochs: int, target: float) -> Job:
             model.tables["items"].assign(items, theirs.item_factors)
         return bpr.held_out_auc(model, held_out)
 
-    bpr.train(bpr.make_model(), pairs[:100_000], 2)  # compiles
-    # Threads that fight over few rows can be slower than one.
-    counts = {numba.get_num_threads(), *[1] * (len(users) < 100_000)}
+    # Threads that fight over few rows can be slower than one, so there both sides try one too.
+    is_small = len(users) < 100_000
+    counts = {numba.get_num_threads(), *[1] * is_small}
     return Job(
         f"BPR on {title}: {len(users):,} users, {len(items):,} items, {len(pairs):,} pairs, "
         f"{epochs} epochs",
         peers=[with_implicit(threads) for threads in sorted(counts)],
-        ours=[Contender("fastemb, borrow", with_borrow, target=Target(target))],
+        ours=[with_borrow(loop) for loop in (bpr.descend, *[_serial_loop] * is_small)],
         score=score,
     )

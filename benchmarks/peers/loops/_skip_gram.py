@@ -24,7 +24,8 @@ from ._race import Contender, Job
 Lines = list[list[str]]
 
 _VOCABULARY, _TOPICS, _LINE_WORDS, _TOPIC_WORDS = 50_000, 50, 1000, 50
-_STEP_WORDS = 256
+_STEP_WORDS = 2048
+_TARGETS = 1 + NEGATIVES  # in an example, of which the first is the true one
 
 
 def planted_text(words: int, seed: int) -> Lines:
@@ -50,35 +51,41 @@ def _with_borrow(lines: Lines, epochs: int) -> Collection:
 
 
 @numba.njit(parallel=True, fastmath=True, cache=True)
-def _gradients(inputs: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _gradients(
+    inputs: np.ndarray, firsts: np.ndarray, outputs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the loss's slope for each score, and its gradient for each input row."""
-    errors, grads = np.empty(outputs.shape[:2], np.float32), np.empty_like(inputs)
-    for example in numba.prange(len(inputs)):
-        for k in range(1 + NEGATIVES):
-            score = np.float32(0)
+    errors, grads = np.empty(len(outputs), np.float32), np.zeros_like(inputs)
+    for word in numba.prange(len(inputs)):
+        own, first, last = inputs[word], firsts[word], firsts[word + 1]
+        for target in range(first, last):
+            row, score = outputs[target], np.float32(0)
             for j in range(DIM):
-                score += inputs[example, j] * outputs[example, k, j]
-            errors[example, k] = score
-        for k in range(1 + NEGATIVES):
-            errors[example, k] = 1 / (1 + np.exp(-errors[example, k])) - (k == 0)
-        for j in range(DIM):
-            grad = np.float32(0)
-            for k in range(1 + NEGATIVES):
-                grad += errors[example, k] * outputs[example, k, j]
-            grads[example, j] = grad
+                score += own[j] * row[j]
+            errors[target] = score
+        for target in range(first, last):
+            errors[target] = 1 / (1 + np.exp(-errors[target])) - (target % _TARGETS == 0)
+        grad = grads[word]
+        for target in range(first, last):
+            row, error = outputs[target], errors[target]
+            for j in range(DIM):
+                grad[j] += error * row[j]
     return errors, grads
 
 
-def with_two_verbs(lines: Lines, epochs: int) -> Collection:
+def _with_two_verbs(lines: Lines, epochs: int) -> Collection:
     # A frequent word's gradients add up within a step, which plain descent could not bear.
     model = skip_gram.make_model(optim.RowwiseAdagrad(0.1, initial_accumulator=0.1))
     words, targets = model.tables["words"], model.tables["targets"]
     for batch, _ in skip_gram.batches(_keys_of(lines), epochs, _STEP_WORDS):
-        inputs = words.lookup(batch["words"])
-        errors, grads = _gradients(inputs, targets.lookup(batch["targets"]))
+        # A word's examples lie together, so its row is read once for them all.
+        starts = np.append(0, 1 + np.flatnonzero(batch["words"][1:] != batch["words"][:-1]))
+        word_keys, target_keys = batch["words"][starts], batch["targets"].ravel()
+        inputs, firsts = words.lookup(word_keys), np.append(starts * _TARGETS, len(target_keys))
+        errors, grads = _gradients(inputs, firsts, targets.lookup(target_keys))
         # A target's gradient is its error times the input row, which is what a weighted bag gives.
-        targets.apply_gradients(Bags.from_padded(batch["targets"], weights=errors), inputs)
-        words.apply_gradients(batch["words"], grads)
+        targets.apply_gradients(Bags(target_keys, firsts, weights=errors), inputs)
+        words.apply_gradients(word_keys, grads)
     return model
 
 
@@ -86,7 +93,7 @@ def _check_that_two_verbs_repeat(lines: Lines) -> None:
     threads, results = numba.get_num_threads(), []
     for count in 1, threads:
         numba.set_num_threads(count)
-        tables = with_two_verbs(lines, 1).tables.values()
+        tables = _with_two_verbs(lines, 1).tables.values()
         results.append([table.retrieve().values.tobytes() for table in tables])
     if results[0] != results[1]:
         sys.exit(f"the two verbs gave other bits on {threads} threads than on one")
@@ -139,7 +146,7 @@ def make_job(words: int, epochs: int, folder: Path) -> Job:
         ],
         ours=[
             Contender("fastemb, borrow", run(_with_borrow), target=Target(1.7)),
-            Contender("fastemb, two verbs", run(with_two_verbs), races=False, target=Target(1.1)),
+            Contender("fastemb, two verbs", run(_with_two_verbs), races=False, target=Target(1.1)),
         ],
         score=functools.partial(_score, _keys_of(planted_text(100_000, seed=1))),
     )
