@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.thorough
+
 
 def run_small(job):
     command = [sys.executable, "-m", "benchmarks.peers.loops", "--small", "--repeats", "1"]

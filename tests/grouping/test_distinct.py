@@ -38,6 +38,7 @@ def test_keys_are_numbered_in_order_of_first_occurrence():
         numba.set_num_threads(threads)
 
 
+@pytest.mark.thorough
 def test_chunks_are_joined_in_order():
     source = """
         from fastemb._jit.crew import pool
