@@ -199,9 +199,10 @@ def _do_half(crew: Crew, features: BytePtr, commits: int) -> None:
         step.status = _commit(crew, step)
         return
     # A plan has scratch for so many threads, and outlasts the growth of the table.
-    step.status = 0 if head.position > crew.helpers else _plan(crew, step, features)
-    if not step.status:
-        head.position = max(head.position, crew.helpers + 1)
+    if head.position <= crew.helpers:
+        step.status = _plan(crew, step, features)
+        head.position = 0 if step.status else crew.helpers + 1
+    if head.position:
         step.status = _needs(step)
 
 

@@ -12,7 +12,7 @@ import fastemb
 from fastemb import Bags, Neighbors, Table
 from fastemb._jit import threads
 from fastemb._jit.crew import pool
-from tests.core.support import run_python
+from tests.support import run_python
 from tests.search.model import assert_found, assert_same, plain_scores, plain_top_k
 
 METRICS = ["dot", "cosine"]

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fastemb import FastembError, Table, optim
-from tests.core.support import ROOT, state
+from tests.support import ROOT, state
 from tests.released.runs import RULES, VARIANTS
 
 DIM = 19

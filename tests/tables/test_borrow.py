@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import fastemb
 from fastemb import Bags, Collection, FastembError, Table, init, optim, policies
-from tests.core.support import EDGE_KEYS, run_python, state
+from tests.support import EDGE_KEYS, run_python, state
 
 ZEROS = init.Constant(0)
 
