@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import os
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,22 +20,42 @@ DIM = 3
 KEYS = np.array([0, 0, 1, 1, 2, 3, 40, 40, 41])
 
 
-def is_interrupted(point, action):
-    """Run `action` with a Ctrl-C at one of the points in fastemb where Python handles signals."""
-    seen = itertools.count()
+def at_each_point(action, visit):
+    """Run `action`, with `visit(place)` at each point in fastemb where Python handles signals."""
 
     def profile(frame, event, _):
         is_ours = frame.f_globals.get("__name__", "").startswith("fastemb")
-        if event in ("call", "c_return") and is_ours and next(seen) == point:
-            raise KeyboardInterrupt
+        if event in ("call", "c_return") and is_ours:
+            visit((frame.f_code, frame.f_lasti))
 
     sys.setprofile(profile)
     try:
         action()
-    except KeyboardInterrupt as interrupt:
-        return interrupt  # its traceback stays alive, as at a prompt
     finally:
         sys.setprofile(None)
+
+
+def points_of(action):
+    """Every place in the code, the first and last time round; with FASTEMB_SLOW, every time."""
+    at_each_point(action, (places := []).append)
+    if os.environ.get("FASTEMB_SLOW") == "1":
+        return range(len(places))
+    numbered = [(place, point) for point, place in enumerate(places)]
+    return sorted({*dict(numbered).values(), *dict(reversed(numbered)).values()})
+
+
+def interrupt(point, action):
+    """Return the exception, so that its traceback stays alive as it does at a prompt."""
+    seen = itertools.count()
+
+    def visit(place):
+        if next(seen) == point:
+            raise KeyboardInterrupt
+
+    try:
+        at_each_point(action, visit)
+    except KeyboardInterrupt as error:
+        return error
     return None
 
 
@@ -94,7 +116,12 @@ def used_further(model):
     return states(model)
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+QUICK = ("lookup", "step", "borrow", "compact")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.thorough) for n in OPERATIONS]
+)
 def test_an_interrupted_operation_is_whole_or_not_begun(name, tmp_path):
     start, operation = trained(), OPERATIONS[name]
     fastemb.save(start, tmp_path / "base")
@@ -112,12 +139,12 @@ def test_an_interrupted_operation_is_whole_or_not_begun(name, tmp_path):
     operation(end := fresh(), tmp_path)
     outcomes = [states(fresh()), states(end)]
     futures, seen = [used_further(fresh()), used_further(end)], set()
+    interrupted = 0
     with ThreadPoolExecutor(1) as other:
-        for point in itertools.count():
-            model = fresh()
-            if not (interrupt := is_interrupted(point, lambda m=model: operation(m, tmp_path))):
-                break
-            assert not locking._calls, interrupt.__traceback__
+        for point in points_of(partial(operation, fresh(), tmp_path)):
+            error = interrupt(point, partial(operation, model := fresh(), tmp_path))
+            interrupted += error is not None
+            assert not locking._calls
             seen.add(outcome := outcomes.index(states(model)))
             if name == "save":
                 assert states(fastemb.load(tmp_path / "saved")) == outcomes[0]
@@ -125,15 +152,14 @@ def test_an_interrupted_operation_is_whole_or_not_begun(name, tmp_path):
                 operation(model, tmp_path)
                 outcome = 1
             assert other.submit(used_further, model).result(60) == futures[outcome], point
-    assert point > 10 and seen == {0, int(outcomes[0] != outcomes[1])}
+    assert interrupted > 10 and seen == {0, int(outcomes[0] != outcomes[1])}
 
 
 def test_an_interrupted_parallel_call_leaves_the_threads_free():
     table, keys = Table(16), np.arange(50_000)
     table.lookup(keys)
-    for point in itertools.count():
-        if not is_interrupted(point, lambda: table.lookup(keys)):
-            break
+    for point in points_of(partial(table.lookup, keys)):
+        interrupt(point, partial(table.lookup, keys))
         with in_parallel():
             table.lookup(keys)
     assert point > 5
