@@ -27,12 +27,21 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give the types in plainer words
 autodoc_inherit_docstrings = False
 
-# The site needs no framework. autodoc_mock_imports would hold only for part of the build, and its
-# mocks lack two things that the package asks of the real ones.
-_MOCKED = ["jax", "keras", "ray", "tensorflow", "torch", "torchrec", "fastemb.keras._backends"]
-sys.meta_path.insert(0, MockFinder(_MOCKED))
-_MockObject.__or__ = _MockObject.__ror__ = lambda self, other: Any  # as in ``Tensor | None``
-_MockObject.__setitem__ = lambda self, key, value: None  # JAX's registries
+# The site needs no framework. autodoc_mock_imports would hold for only part of the build, and its
+# mocks lack some things that the package asks of the real ones on import.
+_FRAMEWORKS = ["jax", "keras", "ray", "tensorflow", "torch", "torchrec"]
+_GLUE = ["keras._backends", "torch._lookup", "torch._stand_in"]  # no public name is in these
+sys.meta_path.insert(0, MockFinder([*_FRAMEWORKS, *(f"fastemb.{name}" for name in _GLUE)]))
+
+
+def _call_mock(mock: Any, first: Any = None, /, *arguments: Any, **options: Any) -> Any:
+    """Let a decorator give back what it decorates."""
+    return first if inspect.isclass(first) or inspect.isfunction(first) else type(mock)()
+
+
+_MockObject.__call__ = _call_mock
+_MockObject.__or__ = _MockObject.__ror__ = lambda mock, other: Any  # as in ``Tensor | None``
+_MockObject.__setitem__ = lambda mock, key, value: None  # JAX's registries
 
 _HANDED_OUT = {"Block", "DistributedCollection", "DistributedTable", "EmbeddingTable"}
 
