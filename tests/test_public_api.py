@@ -145,7 +145,7 @@ def test_a_docstring_with_gaps_is_found():
 
 # tests/ray runs the examples that need a cluster.
 @pytest.mark.parametrize("module", [name for name in MODULES if name != "fastemb.ray"])
-def test_examples_need_only_the_imports_that_the_reference_names(module):
+def test_examples_need_only_the_imports_that_the_reference_names(module, monkeypatch):
     module = import_or_skip(module)
     names = {
         name: getattr(m, name) for m in (fastemb, module) for name in getattr(m, "__all__", ())
@@ -155,8 +155,12 @@ def test_examples_need_only_the_imports_that_the_reference_names(module):
         for name in ("fastemb", "torch", "jax", "keras")
         if name in sys.modules
     }
-    runner, parser = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), doctest.DocTestParser()
+    runner, parser = (
+        doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS),
+        doctest.DocTestParser(),
+    )
     for name, value, _ in documented_names(module):
+        monkeypatch.setattr("fastemb.compat.mxrec._registry._tables", {})  # they outlive a run
         test = parser.get_doctest(
             examples_in(value), names | {"np": np, "__name__": "__main__"}, name, None, 0
         )

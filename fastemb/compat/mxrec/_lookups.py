@@ -32,7 +32,7 @@ def embedding_lookup(table: EmbeddingTable, ids: Any, *, training: bool = True) 
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
     >>> mxrec.embedding_lookup(table, [[5, 2**40]], training=False).shape
     (1, 2, 4)
     """
@@ -63,7 +63,7 @@ def get_sparse_embedding() -> list[Any]:
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
     >>> embedding = mxrec.embedding_lookup(table, [5])
     >>> mxrec.get_sparse_embedding()[-1] is embedding
     True

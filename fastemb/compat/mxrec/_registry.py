@@ -88,8 +88,8 @@ def get_embedding_table(
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
-    >>> mxrec.get_embedding_table("item", 4, 100) is table
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
+    >>> mxrec.get_embedding_table("example", 4, 100) is table
     True
     """
     if not isinstance(name, str):
@@ -129,7 +129,7 @@ def get_existing_tables() -> list[EmbeddingTable]:
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
     >>> table in mxrec.get_existing_tables()
     True
     """

@@ -43,7 +43,7 @@ class EmbeddingTableSaver:
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
     >>> import tempfile
     >>> saver = mxrec.EmbeddingTableSaver([table])
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -23,7 +23,7 @@ class EmbeddingTable:
     Examples
     --------
     >>> from fastemb.compat import mxrec
-    >>> table = mxrec.get_embedding_table("item", 4, 100)
+    >>> table = mxrec.get_embedding_table("example", 4, 100)
     >>> len(table), table.table.dim
     (0, 4)
     """
