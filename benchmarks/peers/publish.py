@@ -67,7 +67,7 @@ def draw_chart(speeds: list[Speed], path: Path) -> None:
     shown = [speed for speed in speeds if speed.value]
     height = 0.7 + 0.25 * (len(shown) + 1.3 * len({speed.group for speed in shown}))
     figure = Figure(figsize=(8.6, height))
-    axes = figure.add_axes((0.58, 0.55 / height, 0.4, 1 - 0.6 / height))
+    axes = figure.add_axes((0.5, 0.55 / height, 0.48, 1 - 0.6 / height))
     margin = matplotlib.transforms.blended_transform_factory(figure.transFigure, axes.transData)
     style = {"va": "center", "fontsize": 9, "color": _INK}
     y = 0.0
@@ -77,7 +77,7 @@ def draw_chart(speeds: list[Speed], path: Path) -> None:
             y += 1
             color = _SLOWER if speed.is_loss else _FASTER
             axes.text(0.03, y, speed.name, transform=margin, **style)
-            axes.text(0.42, y, speed.peer, transform=margin, **style)
+            axes.text(0.36, y, speed.peer, transform=margin, **style)
             axes.barh(y, speed.value - 1, left=1, height=0.7, color=color)
             axes.text(1.06 * max(speed.value, 1), y, speed.label, **style | {"color": color})
         y += 1.3
