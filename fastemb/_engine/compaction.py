@@ -34,10 +34,8 @@ def _renumber(section: Section) -> None:
     sources, targets = rows[moves], np.sort(free[free < size])
     rows[moves] = targets
     if stride:
-        records, piece = (
-            section.records.data.array[: used * stride].reshape(-1, stride),
-            1 + _PIECE_BYTES // stride,
-        )
+        records = section.records.data.array[: used * stride].reshape(-1, stride)
+        piece = 1 + _PIECE_BYTES // stride
         for start in range(0, len(sources), piece):
             records[targets[start : start + piece]] = records[sources[start : start + piece]]
     if section.changes:

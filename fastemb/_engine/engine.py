@@ -1,7 +1,6 @@
 """One table's state, and the methods through which everything else reaches it."""
 
 import ctypes
-import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastemb._checks import MAX_INT64, Float32s, Int64s
+from fastemb._checks import Float32s, Int64s
 from fastemb._engine import idle_rows, limits, transfer
 from fastemb._engine.backend import Change, InProcess
 from fastemb._engine.compaction import compact_section
@@ -24,7 +23,8 @@ from fastemb._engine.state import TOTALS, State, Step
 from fastemb._engine.step import take_steps
 from fastemb._engine.training import step_with_gradients, warn_of_overflow
 from fastemb._engine.update import update_kernel
-from fastemb._engine.upsert import Edit, Upsert, applying
+from fastemb._engine.updates import Update, apply_updates
+from fastemb._engine.upsert import Upsert
 from fastemb._grouping.distinct import Grouper, check_batch_size
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.joining import Joined
@@ -34,7 +34,6 @@ from fastemb._index.changes import net_effect
 from fastemb._index.eviction import Order
 from fastemb._index.inversion import invert
 from fastemb._jit import Action, at_once
-from fastemb._jit.kernels import check_bounds
 from fastemb._memory.region import FileRegion, Region
 from fastemb._memory.workspace import Workspace
 from fastemb._records.batch import MAX_BATCH
@@ -73,8 +72,8 @@ class Mark:
 class Engine(InProcess):
     """The methods of `Backend` lock the table. The others are for callers who have locked it.
 
-    With `serving`, rows are stored in that format with no slots or counters, and only `update`
-    changes them.
+    With `serving`, rows are stored in that format with no slots or counters, and only
+    `apply_updates` changes them.
     """
 
     def __init__(
@@ -408,71 +407,6 @@ class Engine(InProcess):
         self.state.workspace.clear()
         self.reader.finder.make_room(0)
         self.state.small_steps = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """What `apply_updates` does to one table.
-
-    Attributes
-    ----------
-    sections : section name to Upsert
-        A section that the table lacks is passed over.
-    step : the new step count, or None
-    totals, more : new totals, and amounts to add to the present ones
-    fitted : a result of `Engine.fit`, or None to keep the optimizer
-        With other slots, `sections` must give every row that remains.
-    mark : a name under which to put the result in `Engine.marks`, or None
-    """
-
-    engine: Engine
-    sections: Mapping[str, Upsert] = dataclasses.field(default_factory=dict)
-    step: int | None = None
-    totals: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    more: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    fitted: tuple[Rule | None, Schema] | None = None
-    mark: Hashable = None
-
-
-def apply_updates(
-    updates: Sequence[Update], check: Callable[[list[dict[str, Edit]]], bool] = lambda edits: True
-) -> None:
-    """Make all `updates` at once, to tables that are locked and have had `begin_change`.
-
-    `check` sees each one's edits by section, with their `size_after` and ``removed.size``, before
-    anything has changed. It may raise, or return false to change nothing.
-    """
-    edits: list[dict[str, Edit]] = []
-    before: list[Action] = []
-    after: list[Action] = []
-    for update in updates:
-        engine, step = update.engine, update.engine.step if update.step is None else update.step
-        rule, schema = update.fitted or (engine.rule, engine.schema)
-        if update.mark is not None:
-            mark, marking = engine.marking(step)
-            after += [*marking, partial(engine.marks.__setitem__, update.mark, mark)]
-        own = {}
-        for name, section in engine.sections.items():
-            if (upsert := update.sections.get(name)) is not None:
-                engine.compile_sections()
-                own[name] = Edit(section, upsert, schema if name == ROWS else None, step)
-                aside = section.aside
-                if aside and min(aside.size + own[name].changing, aside.rows) > aside.room:
-                    engine.wait_for_save()
-        if schema.slot_widths != engine.schema.slot_widths:
-            engine.wait_for_save()
-        if update.fitted:
-            before += engine.adopting(rule, schema)
-        totals = {name: getattr(engine.state, name) + n for name, n in update.more.items()}
-        totals = {name: min(total, MAX_INT64) for name, total in totals.items()} | dict(
-            update.totals
-        )
-        after += engine.state.setters(step=step, **totals)
-        edits.append(own)
-    flat = [edit for own in edits for edit in own.values()]
-    if check(edits):
-        at_once([*before, *([applying(flat)] if flat else []), *after])
-        check_bounds()
 
 
 def _after_fork_in_child() -> None:

@@ -238,11 +238,9 @@ def _add_some(task: Task, section: Section, new: KeyList, step: int) -> None:
         if i + _AHEAD < task.last:
             prefetch(usage, rows[i + _AHEAD] * USAGE_FIELDS + COUNT)
         entry = advance(usage, rows[i] * USAGE_FIELDS)
-        entry[KEY], entry[COUNT], entry[LAST_STEP] = (
-            keys[i],
-            new.counts[i] if new.counts else 0,
-            step,
-        )
+        entry[KEY] = keys[i]
+        entry[COUNT] = new.counts[i] if new.counts else 0
+        entry[LAST_STEP] = step
     buckets.insert(task, section.index, keys, rows)
     if section.changes:
         call(section.changes.note, task, section, keys, rows, ADDED)

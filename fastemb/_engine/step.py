@@ -88,10 +88,8 @@ def _plan(crew: Crew, step: Step, features: BytePtr) -> int:
         step.most_victims = max(groups.starts[groups.parts], _LEAST_VICTIMS)
         step.victims = take_int64s(workspace, scratch_words(step.most_victims))
     if groups.absent:
-        fresh.keys, fresh.rows = (
-            take_int64s(workspace, groups.absent),
-            take_int64s(workspace, groups.absent),
-        )
+        fresh.keys = take_int64s(workspace, groups.absent)
+        fresh.rows = take_int64s(workspace, groups.absent)
         fresh.counts = take_int64s(workspace, groups.absent) if table.waiting else null(np.int64)
         step.new_groups = take_int64s(workspace, groups.absent)
         if is_short(workspace):
@@ -143,10 +141,8 @@ def _write_parts(task: Task, step: Step) -> None:
     for part in range(task.first, task.last):
         if groups.sizes[part]:
             if section.usage or section.changes:
-                some.first, some.last = (
-                    groups.starts[part],
-                    groups.starts[part] + groups.sizes[part],
-                )
+                some.first = groups.starts[part]
+                some.last = groups.starts[part] + groups.sizes[part]
                 use(
                     some, section, groups.keys, groups.rows, groups.occurrences, step.table.step + 1
                 )

@@ -84,11 +84,9 @@ class Edit(Struct):
         added = int(np.count_nonzero(is_new := rows == ABSENT))
         if 0 < added < len(keys):
             order = np.concatenate([np.flatnonzero(is_new), np.flatnonzero(~is_new)])
-            keys, rows, places = (
-                keys[order],
-                rows[order],
-                order if places is None else places[order],
-            )
+            keys = keys[order]
+            rows = rows[order]
+            places = order if places is None else places[order]
         stride = schema.stride if schema else section.records.stride
         section.reserve(added, stride)
         super().__init__(section=section, removed=removed, keys=keys, rows=rows, places=places)
@@ -131,17 +129,8 @@ def _apply(crew: Crew, edits: BytePtr, count: int) -> None:
         if section.changes:
             share(crew, use, edit.count, GRAIN, section, edit.keys, rows, no_array, 0)
         fresh, given = edit.fresh_span_count, edit.span_count
-        share(
-            crew,
-            copy_spans,
-            edit.fresh_rows,
-            edit.grain,
-            edit.fresh_spans,
-            fresh,
-            rows,
-            no_array,
-            1,
-        )
+        grain, spans = edit.grain, edit.fresh_spans
+        share(crew, copy_spans, edit.fresh_rows, grain, spans, fresh, rows, no_array, 1)
         share(crew, copy_spans, edit.count, edit.grain, edit.spans, given, rows, edit.places, 1)
         refile(section, rows, edit.count)
 

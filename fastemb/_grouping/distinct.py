@@ -101,10 +101,8 @@ def _number_chunks(task: Task, numbering: _Numbering, count: int, phase: int) ->
                 found += link < 0
             numbering.firsts_before[chunk + 1] = found
         elif phase == 1:
-            positions, before = (
-                advance(numbering.finder.rows, first),
-                numbering.firsts_before[chunk],
-            )
+            positions = advance(numbering.finder.rows, first)
+            before = numbering.firsts_before[chunk]
             for number in range(before, numbering.firsts_before[chunk + 1]):
                 i = positions[number - before]
                 numbering.keys[number], numbering.counts[number] = given[i], -links[index[i]]

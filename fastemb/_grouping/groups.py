@@ -219,10 +219,8 @@ def group(
     if not deal(crew, parts, joined, finder, workspace):
         return 0
     groups.parts, groups.starts = parts.count, parts.starts
-    groups.sizes, groups.summed = (
-        take_int64s(workspace, parts.count),
-        take_int64s(workspace, parts.count),
-    )
+    groups.sizes = take_int64s(workspace, parts.count)
+    groups.summed = take_int64s(workspace, parts.count)
     shares_keys = will_sum and crew.helpers
     if shares_keys:
         groups.sums = take_floats(workspace, (count // SUM_BLOCK + 4 * threads) * dim)

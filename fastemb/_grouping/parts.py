@@ -153,10 +153,8 @@ def _count_parts(task: Task, parts: Parts, keys: Int64Ptr, count: int) -> None:
     hot_keys, part_of, ranks = parts.hot_keys, parts.part_of, parts.ranks
     salt, shift = parts.salt, HASH_BITS - parts.bits
     for chunk in range(task.first, task.last):
-        sizes, last = (
-            advance(parts.places, chunk * parts.count),
-            count * (chunk + 1) // parts.chunks,
-        )
+        sizes = advance(parts.places, chunk * parts.count)
+        last = count * (chunk + 1) // parts.chunks
         for part in range(parts.count):
             sizes[part] = 0
         # Separate loops: a load stalls behind any store whose address is still being computed.
@@ -198,10 +196,8 @@ def deal(crew: Crew, parts: Parts, joined: Joined, finder: Finder, workspace: Wo
         bits += 1
     parts.bits, parts.count = bits, 2 << bits if bits else 1
     parts.chunks = min(1 + count // _BLOCK, 8 * threads) if bits and crew.helpers else 1
-    parts.starts, parts.hot_keys = (
-        take_int64s(workspace, parts.count + 1),
-        take_int64s(workspace, 1 << bits),
-    )
+    parts.starts = take_int64s(workspace, parts.count + 1)
+    parts.hot_keys = take_int64s(workspace, 1 << bits)
     parts.places = take_int64s(workspace, parts.chunks * parts.count)
     parts.entries, parts.ranks = take_int64s(workspace, 2 * count), take_int32s(workspace, count)
     parts.part_of = cast(take_bytes(workspace, 2 * count), np.uint16)

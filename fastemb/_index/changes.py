@@ -41,10 +41,8 @@ class Changes(Struct):
         """Let the log grow with the table."""
         size = max(_LEAST_EVENTS, 1 << (rows // _ROWS_AN_EVENT).bit_length())
         if size > self.mask + 1:
-            keys, kinds = (
-                zeros(size, np.int64, is_sparse=True),
-                zeros(size, np.uint8, is_sparse=True),
-            )
+            keys = zeros(size, np.int64, is_sparse=True)
+            kinds = zeros(size, np.uint8, is_sparse=True)
             start = max(self.forgotten, self.position - self.mask - 1)
             if events := self.events_since(start):
                 places = np.arange(start, self.position) & size - 1

@@ -131,10 +131,8 @@ def _keep_lowest(candidates: Int64Ptr, count: int, wanted: int) -> None:
         chosen[0], chosen[1], chosen[2] = last[0], last[1], last[2]
         split = low
         for i in range(low, high - 1):
-            here, there = (
-                advance(candidates, CANDIDATE_WORDS * i),
-                advance(candidates, CANDIDATE_WORDS * split),
-            )
+            here = advance(candidates, CANDIDATE_WORDS * i)
+            there = advance(candidates, CANDIDATE_WORDS * split)
             own_rank, own_key, own_number = here[0], here[1], here[2]
             here[0], here[1], here[2] = there[0], there[1], there[2]
             there[0], there[1], there[2] = own_rank, own_key, own_number

@@ -144,10 +144,8 @@ def _wait_a_little(pool: Pool, spins: int) -> None:
 @inline
 def _run_task(crew: Crew, number: int, worker: int) -> None:
     task = new(Task)
-    task.first, task.last = (
-        crew.count * number // crew.tasks,
-        crew.count * (number + 1) // crew.tasks,
-    )
+    task.first = crew.count * number // crew.tasks
+    task.last = crew.count * (number + 1) // crew.tasks
     task.worker = worker
     _call_with(crew.kernel, address_of(task), crew.arguments)
 

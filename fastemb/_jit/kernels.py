@@ -74,12 +74,10 @@ class Kernel(Native):
     @functools.cached_property
     def on_structs(self) -> Callable[[int, bytes, int], int]:
         """The quickest way to call a kernel of ``(crew, structs: BytePtr, count: int)``."""
-        pack, enter, address, threads_at = (
-            _packer(3 + CHECKED),
-            _enter(),
-            self.address,
-            pool.address,
-        )
+        pack = _packer(3 + CHECKED)
+        enter = _enter()
+        address = self.address
+        threads_at = pool.address
 
         def run(threads: int, structs: bytes, count: int) -> int:
             return enter(pack(address, threads, threads_at, 0, id(structs) + _BYTES_DATA, count))

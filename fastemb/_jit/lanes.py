@@ -185,11 +185,9 @@ def add_lanes(_: Any, lanes: Any) -> Any:
 def _access(context: Any, builder: Any, kind: Any, operands: Any, value: Any = None) -> Any:
     """Emit a load or, given `value`, a store that touches nothing at or past the width."""
     (pointer, column, width), element = operands[:3], context.get_value_type(kind.dtype)
-    vector, item, left = (
-        ir.VectorType(element, LANES),
-        WORD(kind.item_size),
-        builder.sub(width, column),
-    )
+    vector = ir.VectorType(element, LANES)
+    item = WORD(kind.item_size)
+    left = builder.sub(width, column)
     is_whole = builder.icmp_signed(">=", left, WORD(LANES))
     length = builder.mul(builder.select(is_whole, WORD(LANES), left), item)
     address = reach(builder, pointer, builder.mul(column, item), length)

@@ -12,8 +12,8 @@ import fastemb
 from fastemb import Bags, Neighbors, Table
 from fastemb._jit import threads
 from fastemb._jit.crew import pool
-from tests.support import run_python
 from tests.search.model import assert_found, assert_same, plain_scores, plain_top_k
+from tests.support import run_python
 
 METRICS = ["dot", "cosine"]
 

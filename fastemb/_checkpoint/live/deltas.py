@@ -12,8 +12,9 @@ from fastemb._checkpoint.format.parts import Reader, Shard
 from fastemb._checkpoint.format.spec import INDEX, ROWS, Section
 from fastemb._checkpoint.format.storage import locate
 from fastemb._checkpoint.live.named_tables import check_same_tables, take_apart
-from fastemb._engine.engine import Engine, Update, apply_updates
+from fastemb._engine.engine import Engine
 from fastemb._engine.locking import locked
+from fastemb._engine.updates import Update, apply_updates
 from fastemb._engine.upsert import Edit, Upsert
 from fastemb._errors import CheckpointError
 

@@ -21,7 +21,8 @@ from fastemb._checkpoint.live.workers import Workers
 from fastemb._checkpoint.progress import Progress
 from fastemb._checks import Int64s
 from fastemb._engine.backend import Backend
-from fastemb._engine.engine import Engine, Update, apply_updates
+from fastemb._engine.engine import Engine
+from fastemb._engine.updates import Update, apply_updates
 from fastemb._engine.upsert import Upsert, fill_records, index_keys
 from fastemb._errors import CheckpointError
 from fastemb._jit import at_once

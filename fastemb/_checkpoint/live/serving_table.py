@@ -6,9 +6,10 @@ import numpy as np
 
 from fastemb._checkpoint.format.spec import ROWS
 from fastemb._checkpoint.live.mapped import Mapped
-from fastemb._engine.engine import Engine, Update, apply_updates
+from fastemb._engine.engine import Engine
 from fastemb._engine.options import Options
 from fastemb._engine.snapshots import Snapshot, with_snapshots
+from fastemb._engine.updates import Update, apply_updates
 from fastemb._engine.upsert import Upsert
 from fastemb._records.formats import FORMATS
 from fastemb._tables.table import Table
