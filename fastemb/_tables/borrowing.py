@@ -27,7 +27,7 @@ class _Exit:
 
     def __get__(self, borrowing: Any, owner: Any) -> Callable[..., None]:
         if borrowing is None:
-            return owner._leave  # type: ignore[no-any-return]
+            return owner._leave
         leave = functools.partial(owner._leave, borrowing)
         borrowing._statement = weakref.ref(leave)
         return leave
