@@ -14,7 +14,7 @@ from fastemb._checks import MAX_INT64, Float32s, Int64s
 from fastemb._engine import idle_rows, limits, transfer
 from fastemb._engine.backend import Change, InProcess
 from fastemb._engine.compaction import compact_section
-from fastemb._engine.listing import pieces_of
+from fastemb._engine.listing import backwards, pieces_of
 from fastemb._engine.locking import Blocked, Hold, locked
 from fastemb._engine.options import Options
 from fastemb._engine.rows import Rows
@@ -154,7 +154,8 @@ class Engine(InProcess):
         return keys
 
     def pieces(self) -> Pieces:
-        return pieces_of(self.rows)
+        pieces = pieces_of(self.rows)
+        return backwards(pieces) if self.schema.slots and self.file is None else pieces
 
     def retrieve(self, num_shards: int, shard_id: int, keys: Int64s | None) -> Rows:
         return locked([self], False, transfer.retrieve, self, num_shards, shard_id, keys)
@@ -181,7 +182,8 @@ class Engine(InProcess):
     def describe(self) -> str:
         rule = f"optimizer {self.rule.name}" if self.rule else "no optimizer"
         kind = "read-only, for serving" if self.serving else rule
-        return f"of {self.rows.size:,} rows, dim {self.options.dim}, {self.format.name}, step {self.step}, {kind}"
+        shape = f"{self.rows.size:,} rows, dim {self.options.dim}, {self.format.name}"
+        return f"of {shape}, step {self.step}, {kind}"
 
     def pickled(self) -> dict[str, Any]:
         return locked([self], False, self._pickled)
@@ -231,16 +233,16 @@ class Engine(InProcess):
         if self.save:
             raise Blocked(self.save)
         for section in self.sections.values():
-            section.aside = None
+            section.set(aside=None)
 
     def take_step(self, changes: Sequence[Change]) -> None:
-        locked([engine for engine, *_ in changes], True, step_with_gradients, changes)
+        locked(changes, True, step_with_gradients, changes)
 
     def assign(self, keys: Int64s, values: Float32s) -> None:
         distinct = self.grouper.distinct(keys)
         if len(distinct.keys) < len(keys):
             places = np.empty_like(distinct.keys)
-            places[distinct.index] = np.arange(len(keys))  # the last repeat wins
+            places[distinct.places] = np.arange(len(keys))  # the last repeat wins
             values = values[places]
         stored, saturated = self.refuse() if self.refusal else encode(values, self.format)
         sections = {
@@ -324,9 +326,10 @@ class Engine(InProcess):
         for section in self.sections.values():
             section.track_changes()
         self.compiled_below = 0
-        mark, actions = Mark(self.rows.changes.epoch, step), []
+        mark = Mark(self.rows.changes.epoch, step)
+        actions: list[Action] = []
         for number, section in enumerate(self.sections.values()):
-            source = section.changes.address + type(section.changes).position.offset
+            source = section.changes.address + section.changes.native_fields["position"][0]
             actions.append(
                 partial(ctypes.memmove, ctypes.byref(mark.positions, 8 * number), source, 8)
             )
@@ -393,7 +396,7 @@ class Engine(InProcess):
             self.prepare_rule(None)
             for keys in (0, MAX_BATCH):
                 self.compile_step(keys)
-            take_steps.on_structs  # noqa: B018
+            take_steps.symbol()
             self.rows.index.compile_growth()
 
     def grow_workspace(self, keys: int) -> None:
@@ -439,7 +442,9 @@ def apply_updates(
     `check` sees each one's edits by section, with their `size_after` and ``removed.size``, before
     anything has changed. It may raise, or return false to change nothing.
     """
-    edits, before, after = [], [], []
+    edits: list[dict[str, Edit]] = []
+    before: list[Action] = []
+    after: list[Action] = []
     for update in updates:
         engine, step = update.engine, update.engine.step if update.step is None else update.step
         rule, schema = update.fitted or (engine.rule, engine.schema)
