@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from fastemb._grouping.distinct import Grouper
 from fastemb._grouping.few_keys import FEW
-from tests.core.support import EDGE_KEYS, run_python
+from tests.support import EDGE_KEYS, run_python
 
 
 def batches():

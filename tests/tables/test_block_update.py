@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fastemb import FastembError, Table, optim
-from tests.support import ROOT, state
 from tests.released.runs import RULES, VARIANTS
+from tests.support import ROOT, state
 
 DIM = 19
 ADAGRAD = RULES["adagrad"]
