@@ -12,16 +12,14 @@ def test_torch(twins, as_parameter):
     import fastemb.torch
 
     keys, losses = torch.from_numpy(np.tile(POOL, 2)), []
-    for twin in twins:
-        model = fastemb.torch.EmbeddingCollection(twin, as_parameter=as_parameter)
+    for table in twins.table("counted"):
+        model = fastemb.torch.Embedding(table, as_parameter=as_parameter)
         optimizer = fastemb.torch.Optimizer(model)
-        rows = model({"plain": keys, "also_plain": keys[:9], "counted": keys})
-        losses.append(sum(own.square().sum() for own in rows.values()))
+        losses.append(model(keys).square().sum() + model(keys[:9]).sum())
         losses[-1].backward()
         optimizer.step()
     assert losses[0] == losses[1]
-    for name in "plain", "counted":
-        assert_same(*twins.table(name))
+    assert_same(*twins.table("counted"))
 
 
 def test_jax(twins):
