@@ -12,7 +12,7 @@ import fastemb
 from fastemb import Bags, Neighbors, Table
 from fastemb._jit import threads
 from fastemb._jit.crew import pool
-from tests.core.support import run_python
+from tests.support import run_python
 from tests.search.model import assert_found, assert_same, plain_scores, plain_top_k
 
 METRICS = ["dot", "cosine"]
@@ -178,6 +178,7 @@ def test_bad_input(queries, k, options, error, message):
         table_of([[1, 2]], check_finite=False).top_k(queries, k, **options)
 
 
+@pytest.mark.thorough
 def test_a_warmed_up_replica_needs_no_further_kernel(tmp_path):
     source = """
         import sys, numpy as np, fastemb
