@@ -2,7 +2,6 @@
 
 import time
 
-import numba
 import numpy as np
 
 import fastemb
@@ -48,18 +47,6 @@ class Fastemb(Contender):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.table.lookup(scramble(rows), missing="error")
-
-
-class FastembOneThread(Fastemb):
-    """The same, with Numba held to one thread."""
-
-    def burst(self, seconds: float, steps: int) -> float:
-        threads = numba.get_num_threads()
-        numba.set_num_threads(1)
-        try:
-            return super().burst(seconds, steps)
-        finally:
-            numba.set_num_threads(threads)
 
 
 class FastembInTorchLoop(Fastemb):

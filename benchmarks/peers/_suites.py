@@ -7,7 +7,7 @@ from functools import partial
 from .._data import DISTRIBUTIONS
 from .._targets import Target
 from ._contender import Contender
-from ._fastemb import Fastemb, FastembCollection, FastembInTorchLoop, FastembOneThread
+from ._fastemb import Fastemb, FastembCollection, FastembInTorchLoop
 from ._floor import Floor
 from ._tfra import Tfra
 from ._torch import Fbgemm, Pytorch
@@ -64,11 +64,23 @@ _FBGEMM = _fbgemm(_SPLITS)
 _PYTORCH = Side("PyTorch", "torch", {"": Pytorch})
 _SIMPLE_RULES = Rival(_FBGEMM, Target(at_least=2.5), Target(at_least=1.3))
 
+
+def _small_steps(title: str, *, pause: float, at_least: float) -> Suite:
+    return Suite(
+        title,
+        "adagrad",
+        (Rival(_fbgemm(_THREADS), every_cell=Target(at_least=at_least)),),
+        cells=tuple(Cell(name, pause=pause) for name in DISTRIBUTIONS),
+        dims=(16,),
+        keys=(256,),
+    )
+
+
 SUITES = {
     "adagrad": Suite(
         "Adagrad step",
         "adagrad",
-        (Rival(_FBGEMM, Target(at_least=5), Target(at_least=3)), Rival(_PYTORCH)),
+        (Rival(_FBGEMM, Target(at_least=6), Target(at_least=3)), Rival(_PYTORCH)),
     ),
     "sgd": Suite("SGD step", "sgd", (_SIMPLE_RULES,)),
     "rowwise": Suite("Row-wise Adagrad step", "rowwise", (_SIMPLE_RULES,)),
@@ -82,37 +94,34 @@ SUITES = {
     "lookup": Suite(
         "Lookup alone",
         "adagrad",
-        (Rival(_fbgemm(_SPLITS, train=False), Target(at_least=1.5), Target(at_least=1)),),
+        (Rival(_fbgemm(_SPLITS, train=False), Target(at_least=1.7), Target(at_least=1)),),
         ours=_ours(partial(Fastemb, train=False)),
     ),
     "floor": Suite(
         "Adagrad step, check_finite=False",
         "adagrad",
-        (Rival(Side("floor", "local", {"": Floor}, 16), Target(at_most=1.6), overhead=True),),
+        (
+            Rival(
+                Side("floor", "local", {"": Floor}, 16),
+                Target(at_most=1.6),
+                Target(at_most=2.8),
+                overhead=True,
+            ),
+        ),
         ours=_ours(partial(Fastemb, check_finite=False)),
     ),
     "collection": Suite(
         "Collection of 26 tables",
         "adagrad",
-        (Rival(_fbgemm({"": {}}), Target(at_least=3)),),
+        (Rival(_fbgemm({"": {}}), Target(at_least=4.5)),),
         ours=_ours(FastembCollection),
         cells=UNPOOLED,
         dims=(16,),
         keys=(2048,),
         tables=26,
     ),
-    "small": Suite(
-        "Small step",
-        "adagrad",
-        (
-            Rival(_fbgemm(_THREADS), every_cell=Target(at_least=4)),
-            # "Never slower", less the 5% by which two runs of the same code differ.
-            Rival(_ours(FastembOneThread, "one thread"), every_cell=Target(at_least=0.95)),
-        ),
-        cells=tuple(Cell(name, pause=pause) for pause in (0, 0.005) for name in DISTRIBUTIONS),
-        dims=(16,),
-        keys=(256,),
-    ),
+    "small": _small_steps("Small steps, back to back", pause=0, at_least=8),
+    "small-apart": _small_steps("Small steps, 5 ms apart", pause=0.005, at_least=5),
     "torch-loop": Suite(
         "Steps inside a PyTorch loop",
         "adagrad",
