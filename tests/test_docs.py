@@ -223,6 +223,18 @@ def test_the_speeds_are_those_of_the_data_file():
         assert not runnable_part(command)
 
 
+def test_asv_finds_the_benchmarks_with_only_the_core_installed():
+    discover = """
+import importlib, pkgutil, sys
+sys.modules |= dict.fromkeys("faiss gensim implicit jax keras ray tensorflow torch".split())
+import benchmarks
+for found in pkgutil.walk_packages(benchmarks.__path__, "benchmarks."):
+    print(importlib.import_module(found.name).__name__)
+"""
+    modules = run([sys.executable, "-c", discover]).split()
+    assert "benchmarks.borrow" in modules and "benchmarks.peers" not in modules
+
+
 def test_the_reference_has_a_page_for_every_public_module():
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
     assert {*re.findall(r"automodule:: (\S+)", text), "fastemb.compat"} == set(MODULES)

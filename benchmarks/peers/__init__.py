@@ -1,1 +1,0 @@
-"""Comparisons with other libraries. asv imports every module here, so peers load lazily."""
