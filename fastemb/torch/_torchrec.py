@@ -53,6 +53,8 @@ class EmbeddingBagCollection(Reader):
     ... )
     >>> module(features)["seen"].shape
     torch.Size([1, 4])
+    >>> module.embedding_bag_configs()[0].name, module.is_weighted()
+    ('films', False)
     """
 
     def __init__(
