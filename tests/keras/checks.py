@@ -157,6 +157,12 @@ def test_a_subclassed_model_trains_and_reloads(tmp_path):
     np.testing.assert_array_equal(as_numpy(loaded(PAIRS)), as_numpy(model(PAIRS)))
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="the others keep uint32")
+def test_a_guess_that_int64_keys_are_pairs_warns():
+    with pytest.warns(UserWarning, match="read as pairs"):
+        Embedding(new_table())(keras.ops.convert_to_tensor(PAIRS))
+
+
 def test_int64_keys_stay_whole_or_are_refused():
     table = new_table()
     if BACKEND == "tensorflow" or (BACKEND == "torch" and not hasattr(keras.config, "x64_mode")):
