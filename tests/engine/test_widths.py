@@ -15,12 +15,14 @@ PRECISION = {"float32": 1e-4, "bfloat16": 2**-6, "float16": 2**-9}
 
 
 def cases():
-    """Each case compiles a kernel. Every rule, and every width in every format, is a quick one."""
+    """Each case compiles a kernel. So only a slow run has them all, the thorough one has each
+    rule at every width and in every format, and the quick one each width in every format."""
     for number, rule in enumerate(CLASSES):
-        for dim in DIMS:
+        for place, dim in enumerate(DIMS):
             for dtype in DTYPES:
-                is_quick = (dim, dtype) == (DIMS[number % 4], DTYPES[number % 3])
-                marks = [] if is_quick else [pytest.mark.thorough]
+                marks = [] if place == number % 4 else [pytest.mark.thorough]
+                if dtype != DTYPES[(number + place - number % 4) % 3]:
+                    marks = [pytest.mark.slow]
                 yield pytest.param(
                     rule, dim, dtype, marks=marks, id=f"{rule.__name__}-{dim}-{dtype}"
                 )
