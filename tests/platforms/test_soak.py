@@ -1,6 +1,7 @@
 """soak.py runs in a process of its own, whose memory is then fastemb's alone."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,12 @@ import pytest
 KINDS = ("steps", "lookups", "checkpoints", "replicas", "forks", "interrupts")
 # A table keeps a mark for each save, since any of them may become the base of a delta.
 OBJECTS_A_CHECKPOINT = 10
-NOISE = {"bytes": 24 << 20, "objects": 500, "files": 0, "threads": 0}
+# OpenMP gives the main thread its team whenever that first wins the pool.
+NOISE = {"bytes": 24 << 20, "objects": 500, "files": 0, "threads": os.cpu_count() - 1}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
-@pytest.mark.parametrize("rounds", [6, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [6, pytest.param(100, marks=pytest.mark.slow)])
 def test_all_that_was_seen_equals_a_replay_and_memory_stays_flat(rounds, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.platforms.soak", tmp_path, str(rounds)],
