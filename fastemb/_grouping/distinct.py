@@ -30,7 +30,7 @@ from fastemb._jit import (
 from fastemb._jit.cpu import FLUSHING_MODE, set_float_mode
 from fastemb._memory.buffers import Buffers
 from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
-from fastemb._records.batch import MAX_BATCH, Gradients, pack_feature
+from fastemb._records.batch import MAX_BATCH, Gradients, bare_feature
 from fastemb._records.reading import Finder, keys_are_rows
 from fastemb._records.schema import rows_ahead
 from fastemb._records.widths import ANY_WIDTH
@@ -41,7 +41,7 @@ _add_terms = term_adder(ANY_WIDTH)
 class Distinct(NamedTuple):
     keys: Int64s  # in order of first occurrence
     counts: Int64s
-    index: np.ndarray  # int32: each given key's place in `keys`
+    places: np.ndarray  # int32: each given key's place in `keys`
 
 
 class Sums(NamedTuple):
@@ -229,7 +229,7 @@ class Grouper:
         if count and not size:
             numbering = _Numbering(parts=scratch.parts, finder=scratch.finder_for(count))
             numbering.set(keys=found[0], counts=found[1], index=index)
-            feature = np.frombuffer(pack_feature(0, id(keys), count, *[0] * 9, 1), np.uint8)
+            feature = np.frombuffer(bare_feature(0, keys), np.uint8)
             size = self._run(scratch, _find_distinct, 2 * count, numbering, Joined(), feature)
         self._last_had_few = size <= FEW
         self._keep(scratch)
