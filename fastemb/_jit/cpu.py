@@ -7,7 +7,7 @@ results depend on the thread. So every native call sets the mode, and restores i
 import platform
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -25,6 +25,7 @@ _INT32 = ir.IntType(32)
 
 
 def _emit_assembly(builder: Any, text: str, constraints: str, result: Any, *operands: Any) -> Any:
+    binding.initialize_native_asmparser()  # Numba does not, and LLVM aborts without it
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.asm(kind, text, constraints, operands, True)
 
