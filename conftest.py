@@ -14,9 +14,11 @@ collect_ignore = [
     for tree in ("fastemb", "tests")
 ]
 
-# Whole files and folders that count as marked `thorough`.
+# Folders, files and tests that count as marked `thorough`.
 THOROUGH = (
     *(f"{tree}/{name}/" for name in FRAMEWORKS for tree in ("fastemb", "tests")),
+    "tests/engine/test_hosts.py::test_it_trains_with_no_cache",
+    "tests/jit/test_cache.py::test_after_warmup",
     "tests/optim/test_rules.py",
     "tests/released/",
     "tests/test_docs.py",
