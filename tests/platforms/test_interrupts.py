@@ -1,12 +1,15 @@
 """Each Python handles signals at other bytecodes: 3.14 does between `__enter__` and the body."""
 
+import contextlib
 import signal
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fastemb import Table, init, optim
+from fastemb._checkpoint.live import workers
 from tests.platforms.interrupting import interrupted
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
@@ -48,3 +51,21 @@ def test_ctrl_c_leaves_whole_steps_and_nothing_locked(action, count):
         assert ends_on_another_thread(action, table)
         assert table.step == step + 1 and (table.lookup(KEYS) == table.step).all()
     assert sum(error is not None for error in errors) > count // 2
+
+
+def test_ctrl_c_while_a_save_starts_its_threads_leaves_none_behind(monkeypatch):
+    started = []
+
+    def start(function, arguments):
+        started.append(threading.Thread(target=function, args=arguments, daemon=True))
+        started[-1].start()
+        if len(started) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(workers, "_thread", SimpleNamespace(start_new_thread=start))
+    monkeypatch.setattr(workers, "threads_for", lambda work: 3)
+    with contextlib.suppress(KeyboardInterrupt), workers.Workers(1 << 30, backlog=1):
+        pass
+    for thread in started:
+        thread.join(60)
+    assert [thread.is_alive() for thread in started] == [False, False]

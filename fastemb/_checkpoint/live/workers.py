@@ -10,6 +10,7 @@ import collections
 import contextlib
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -24,7 +25,8 @@ _MOST_THREADS = 4
 class _Job:
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call: Callable[[], Any] | None = call
-        self._running = threading.Lock()
+        # Python 3.14 lets Ctrl-C leave a `with` unreleased, and this thread must still cancel.
+        self._running = threading.RLock()
         self._result: Any = None
         self._error: BaseException | None = None
 
@@ -53,6 +55,7 @@ class _Job:
 def _work(jobs: "queue.SimpleQueue[_Job | None]") -> None:
     while (job := jobs.get()) is not None:
         job.run()
+    jobs.put(None)  # for the next thread
 
 
 class Workers:
@@ -64,6 +67,8 @@ class Workers:
         self._backlog = backlog if is_worthwhile else 0
         self._offered: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._unfinished: collections.deque[_Job] = collections.deque()
+        # After a Ctrl-C in `__enter__`, nothing calls `__exit__`.
+        weakref.finalize(self, self._offered.put, None)
 
     def __enter__(self) -> Self:
         with contextlib.suppress(RuntimeError, MemoryError):  # at exit, or past a limit
@@ -72,8 +77,7 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for _ in range(self._threads):
-            self._offered.put(None)
+        self._offered.put(None)
         for job in reversed(self._unfinished):
             job.cancel()
 
