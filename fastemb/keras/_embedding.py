@@ -115,7 +115,7 @@ class Embedding(keras.layers.Layer):
             dtype = "uint32"
         elif self._declared_dtype is None and dtype == "int64":
             dtype = self._declared_dtype = "uint32" if shape[-1:] == (2,) else "int64"
-            if dtype == "uint32" and self.combiner is None:
+            if dtype == "uint32" and len(shape) == 2:
                 warnings.warn(
                     f"int64 keys of shape {shape} are read as pairs from split_keys, since Keras "
                     "on torch hides the difference. If they are two ids each, split them first. "

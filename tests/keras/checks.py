@@ -160,7 +160,7 @@ def test_a_subclassed_model_trains_and_reloads(tmp_path):
 @pytest.mark.skipif(BACKEND != "torch", reason="the others keep uint32")
 def test_a_guess_that_int64_keys_are_pairs_warns():
     with pytest.warns(UserWarning, match="read as pairs"):
-        Embedding(new_table())(keras.ops.convert_to_tensor(PAIRS))
+        Embedding(new_table())(keras.ops.convert_to_tensor(PAIRS[:, 0]))
 
 
 def test_int64_keys_stay_whole_or_are_refused():

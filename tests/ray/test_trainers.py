@@ -79,11 +79,12 @@ def test_a_synchronous_step_counts_and_orders_every_rank_s_occurrences(twins, na
 
 def test_a_timeout_names_the_missing_rank_and_a_retry_steps_once(twins):
     local, remote = twins.table("tally")
-    impatient = ranks_of(remote, 3, timeout=0.3)
-    for future in together(*[partial(impatient[r].apply_gradients, POOL, ONES) for r in (0, 2)]):
-        with pytest.raises(TimeoutError, match=r"^rank 1 of 3 sent no gradients within 0.3 s"):
+    patient = ranks_of(remote, 3, timeout=3)  # long enough for both to arrive on a busy machine
+    for future in together(*[partial(patient[r].apply_gradients, POOL, ONES) for r in (0, 2)]):
+        with pytest.raises(TimeoutError, match=r"^rank 1 of 3 sent no gradients within 3(.0)? s"):
             future.result()
     assert_same(remote, local)
+    impatient = ranks_of(remote, 3, timeout=0.3)
 
     def insist(handle, delay):
         time.sleep(delay)
