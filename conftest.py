@@ -20,9 +20,11 @@ THOROUGH = (
     "tests/engine/test_hosts.py::test_it_trains_with_no_cache",
     "tests/jit/test_cache.py::test_after_warmup",
     "tests/optim/test_rules.py",
+    "tests/platforms/test_soak.py",
     "tests/released/",
     "tests/test_docs.py",
     "tests/test_examples.py",
+    "tests/test_loop_benchmarks.py",
 )
 
 
