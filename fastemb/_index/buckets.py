@@ -105,7 +105,7 @@ class HashIndex(Struct):
             load = keys / (BUCKET_KEYS * self.buckets_before)
             due = self.boundary - int(HASHES * (_MAX_LOAD - load) / (_MAX_LOAD - _GROW_AT))
             least = HASHES * _LEAST_PIECE // self.buckets_before
-            self._move_down_to(max(0, self.boundary - min(max(due, least), 32 * least)))
+            self._move_down_to(max(0, self.boundary - min(max(due, least), 4 * least)))
 
     @staticmethod
     def compile_growth() -> None:
@@ -115,7 +115,7 @@ class HashIndex(Struct):
         buckets = self.buckets_before * (self.boundary - boundary) // HASHES
         room = BUCKET_KEYS * (buckets + min(self.buckets_before, _MOST_SPARE) + 2)
         if self._moving is None or self._moving.shape[1] < room:
-            self._moving = zeros(2 * room, np.int64).reshape(2, room)
+            self._moving = zeros(2 * room, np.int64, is_sparse=True).reshape(2, room)
         listing = Listing.of(self, self._moving, (boundary, self.boundary), EVERY_KEY, takes=True)
         _move_piece(threads_for(8 * buckets), listing)
         if not boundary:

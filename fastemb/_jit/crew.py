@@ -29,7 +29,7 @@ _TASKS_A_THREAD = 16
 _SPINS_BEFORE_YIELDING = 1024
 _MILLISECOND = 1_000_000
 _FIRST_CREDIT, _MOST_CREDIT = 6 * _MILLISECOND, 60 * _MILLISECOND
-_REST_FACTOR = 30  # a failed trial of the threads costs about this part of the time
+_REST_FACTOR = 60  # a failed trial of the threads costs about this part of the time
 _LONGEST_REST = 2000 * _MILLISECOND
 
 
