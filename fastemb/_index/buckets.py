@@ -55,7 +55,7 @@ _BLOCK_KEYS = _BLOCK * BUCKET_KEYS + 1
 
 # Above this load too many keys lie outside their home. Growth has to be over by the second.
 _GROW_AT, _MAX_LOAD = 0.68, 0.75
-_GROWTH, _DOUBLE_BELOW = 1.38, 1 << 17  # so 17 to 26 bytes a key, once the index is 8 MiB
+_GROWTH, _DOUBLE_BELOW = 1.3, 1 << 17  # so 17 to 25 bytes a key, once the index is 8 MiB
 _LEAST_PIECE = 1 << 13  # buckets
 # Probes do not wrap around; they run on into spare buckets. A small index has one for each of its
 # own. In a large one, 20,000 keys would have to crowd the very end of a salted hash.

@@ -55,5 +55,5 @@ def test_a_large_index_grows_by_bounded_pieces_and_stays_dense():
             assert (before - index.boundary) / HASHES * size < 12 * batch
         keys = np.arange(size, size := size + batch)
         buckets.insert.over(batch, 1, index, keys, keys)
-        assert size < 1_000_000 or index.nbytes / size < 26.5
+        assert size < 1_000_000 or index.nbytes / size < 25
     assert found(index, np.arange(size + 1)) == [*range(size), -1]
