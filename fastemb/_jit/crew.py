@@ -29,7 +29,7 @@ _TASKS_A_THREAD = 16
 _SPINS_BEFORE_YIELDING = 1024
 _MILLISECOND = 1_000_000
 _FIRST_CREDIT, _MOST_CREDIT = 6 * _MILLISECOND, 60 * _MILLISECOND
-_REST_FACTOR = 60  # a failed trial of the threads costs about this part of the time
+_MOST_DOUBLINGS = 6  # so failed trials of the threads end up costing a 64th of the time
 _LONGEST_REST = 2000 * _MILLISECOND
 
 
@@ -40,6 +40,7 @@ class Pool(Struct):
     in_use: int
     credit: int  # nanoseconds that helpers have saved
     resting_until: int
+    failures: int  # times in a row that the credit ran out
     parallel_calls: int
     shared: int  # nanoseconds in phases that were shared out
     loop: int  # this and the next are compiled when the threads are first wanted
@@ -260,9 +261,13 @@ def _settle_account(pool: Pool, crew: Crew, start: int) -> None:
     now = _now(pool)
     pool.credit = min(pool.credit + crew.helped - 2 * (now - start - crew.led), _MOST_CREDIT)
     if pool.credit < 0:
-        rest = _REST_FACTOR * (_FIRST_CREDIT - pool.credit)
+        # One slow start costs a short rest; a machine that stays busy gets ever longer ones.
+        pool.failures = min(pool.failures + 1, _MOST_DOUBLINGS)
+        rest = (_FIRST_CREDIT - pool.credit) << pool.failures
         pool.resting_until = now + min(rest, _LONGEST_REST)
         pool.credit = _FIRST_CREDIT
+    elif pool.credit == _MOST_CREDIT:
+        pool.failures = 0
 
 
 def _enter(address: int) -> int:
