@@ -171,9 +171,6 @@ class Reader:
             self._last_keys[column] = keys[-1]
         return keys
 
-    def read_tallies(self, column: Column, start: int, count: int) -> Int64s:
-        return self.read(column, start, count).view(np.int64)
-
     def skim(self, column: Column) -> None:
         """Read a tensor, if the part has it, only for `verify` to check it."""
         if column in self.part.layout.lengths:
