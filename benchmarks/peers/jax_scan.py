@@ -15,10 +15,9 @@ import numpy as np
 from fastemb import Table, optim
 
 from .._targets import Target, markdown_table
-from .__main__ import _positive
+from ._model_options import FIELDS, parse_options
 
 OVERHEAD = Target(at_most=1.1)
-_FIELDS = 16
 
 
 def _loops(tables: list[Table], keys: np.ndarray, labels: np.ndarray) -> dict[str, Callable]:
@@ -60,14 +59,14 @@ def measure(options: argparse.Namespace, distribution: str) -> list[float]:
     """Return the seconds a step of the host loop and of the scan."""
     rng = np.random.default_rng(0)
     vocabulary = rng.integers(2**32, 2**63, options.rows)
-    shape = (options.steps, options.keys // _FIELDS, _FIELDS)
+    shape = (options.steps, options.keys // FIELDS, FIELDS)
     ranks = rng.zipf(1.05, shape) if distribution == "zipf" else rng.integers(2**62, size=shape)
     keys, labels = vocabulary[ranks % options.rows], np.float32(rng.random(shape[:2]) < 0.25)
     tables = [Table(options.dim, optimizer=optim.Adagrad(0.05)) for _ in range(2)]
     for table in tables:
         table.assign(vocabulary, table.lookup(vocabulary))
     loops = _loops(tables, keys, labels)
-    weights = dict.fromkeys(loops, np.full(_FIELDS * options.dim, 0.1, np.float32))
+    weights = dict.fromkeys(loops, np.full(FIELDS * options.dim, 0.1, np.float32))
     times: dict[str, list[float]] = {name: [] for name in loops}
     for _ in range(options.repeats + 1):  # the first turn compiles
         for name, loop in loops.items():
@@ -80,16 +79,7 @@ def measure(options: argparse.Namespace, distribution: str) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.peers.jax_scan", description=__doc__)
-    add = parser.add_argument
-    add("--dim", type=_positive, default=16, help="default: %(default)s")
-    add("--rows", type=_positive, default=1_000_000, help="default: %(default)s")
-    add("--keys", type=_positive, default=16_384, help="a step (default: %(default)s)")
-    add("--steps", type=_positive, default=100, help="a turn (default: %(default)s)")
-    add("--repeats", type=_positive, default=9, help="turns a side (default: %(default)s)")
-    options = parser.parse_args()
-    if options.keys % _FIELDS:
-        parser.error(f"--keys must be a multiple of {_FIELDS}")
+    options = parse_options("jax_scan", __doc__, steps=100, repeats=9)
     lines = []
     for distribution in "uniform", "zipf":
         host, scan = measure(options, distribution)

@@ -17,10 +17,10 @@ import numpy as np
 from fastemb import Table, init, optim
 
 from .._targets import Target, markdown_table
-from .__main__ import _positive
+from ._model_options import FIELDS, parse_options
 
 SPEED_UP = Target(at_least=5)
-_FIELDS, _RATE = 16, 0.01
+_RATE = 0.01
 _OURS, _THEIRS = "fastemb.keras.Embedding", "keras.layers.Embedding"
 
 
@@ -46,10 +46,10 @@ def _model(side: str, options: argparse.Namespace, setting: dict[str, Any]) -> A
         table = Table(options.dim, optimizer=optim.Adam(_RATE), initializer=start)
         vocabulary = np.arange(options.rows)
         table.assign(vocabulary, table.lookup(vocabulary))
-        first = [keras.Input([_FIELDS, 2], dtype="uint32"), Embedding(table)]
+        first = [keras.Input([FIELDS, 2], dtype="uint32"), Embedding(table)]
     else:
         layer = keras.layers.Embedding(options.rows, options.dim)
-        first = [keras.Input([_FIELDS], dtype="int32"), layer]
+        first = [keras.Input([FIELDS], dtype="int32"), layer]
     head = [keras.layers.Flatten(), keras.layers.Dense(64, "relu"), keras.layers.Dense(1)]
     model = keras.Sequential([*first, *head])
     loss = keras.losses.BinaryCrossentropy(from_logits=True)
@@ -64,8 +64,8 @@ def measure(options: argparse.Namespace) -> dict[str, tuple[float, str]]:
     from fastemb.keras import split_keys
 
     rng = np.random.default_rng(0)
-    batch_size = options.keys // _FIELDS
-    keys = rng.integers(options.rows, size=(options.steps * batch_size, _FIELDS), dtype=np.int32)
+    batch_size = options.keys // FIELDS
+    keys = rng.integers(options.rows, size=(options.steps * batch_size, FIELDS), dtype=np.int32)
     labels = np.float32(rng.random((len(keys), 1)) < 0.25)
     inputs = {_OURS: split_keys(keys), _THEIRS: keys}
     models = {
@@ -97,16 +97,7 @@ def measure(options: argparse.Namespace) -> dict[str, tuple[float, str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.peers.keras_fit", description=__doc__)
-    add = parser.add_argument
-    add("--dim", type=_positive, default=16, help="default: %(default)s")
-    add("--rows", type=_positive, default=1_000_000, help="the vocabulary (default: %(default)s)")
-    add("--keys", type=_positive, default=16_384, help="a step (default: %(default)s)")
-    add("--steps", type=_positive, default=32, help="a call of fit (default: %(default)s)")
-    add("--repeats", type=_positive, default=3, help="turns a side (default: %(default)s)")
-    options = parser.parse_args()
-    if options.keys % _FIELDS:
-        parser.error(f"--keys must be a multiple of {_FIELDS}")
+    options = parse_options("keras_fit", __doc__, steps=32, repeats=3)
     import keras
 
     best = measure(options)
