@@ -16,6 +16,7 @@ from fastemb._engine.state import TOTALS
 from fastemb._engine.writing.transfer import check_fit, require_trainable
 from fastemb._grouping.distinct import Grouper
 from fastemb._grouping.finite import require_bounded
+from fastemb._jit.rules import takes_visit
 from fastemb._records.batch import Batch
 from fastemb._records.formats import FLOAT32
 from fastemb._records.reading import read_array, reader_by_row
@@ -42,6 +43,7 @@ __all__ = [
     "merge_neighbors",
     "require_bounded",
     "require_trainable",
+    "takes_visit",
 ]
 
 

@@ -10,7 +10,8 @@ from fastemb._engine.section import Section, note_changes
 from fastemb._engine.state import StepPlan
 from fastemb._engine.stepping import idle_rows, limits
 from fastemb._engine.stepping.lent_rows import store_kernel
-from fastemb._engine.stepping.update import update_kernel
+from fastemb._engine.stepping.update import update_kernel, update_part
+from fastemb._grouping.sums import link_grouping
 from fastemb._index import eviction
 from fastemb._records.widths import width_for
 from fastemb._records.writing import create_kernel
@@ -33,16 +34,20 @@ def link_change_log(section: Section) -> None:
 def link_training(step: StepPlan, rule: Rule, keys: int) -> int:
     """For a step of so many keys. Return the number of keys below which that holds."""
     table = step.table
-    width, limit = width_for(keys + table.rows.used * rule.every_row, table.dim)
+    keys += table.rows.used * rule.every_row
+    width, limit = width_for(keys, table.dim)
     _link_any_step(step)
     step.set(
-        write=update_kernel(rule.compiled, table.reader.format, width),
+        write=update_part,
+        update=update_kernel(rule.compiled, table.reader.format, width, rule.settings.is_plain),
         create=create_kernel(table.reader.format),
         plan_idle=idle_rows.plan_idle if rule.every_row else None,
         update_idle=idle_rows.update_idle if rule.every_row else None,
         settings=rule.settings,
         coefficients=rule.coefficients,
     )
+    step.groups.one_by_one = rule.settings.one_by_one
+    link_grouping(step.groups, step.parts, keys)
     return limit
 
 

@@ -15,7 +15,7 @@ from fastemb._engine.options import Options
 from fastemb._engine.state import RuleSettings
 from fastemb._engine.stepping.update import CompiledRule
 from fastemb._jit.internals import CompileError
-from fastemb._jit.rules import Shape, SlotShape, Visit, wrap_rule
+from fastemb._jit.rules import Shape, SlotShape, Visit, takes_visit, wrap_rule
 from fastemb._records.formats import FORMATS, RowFormat
 from fastemb._records.schema import Schema
 from fastemb.optim import Optimizer, Slot, Step
@@ -99,7 +99,7 @@ class Rule:
         slots = tuple(np.full(s.width, s.fill, s.dtype) for s in self.schema.slots.values())
         row = np.linspace(-1, 1, self._dim, dtype=np.float32)
         grad, values = row[::-1] + np.float32(0.25), tuple(coefficients)
-        visit = [Visit(1, 1)] if self.optimizer._takes_visit else []
+        visit = [Visit(1, 1)] if takes_visit(self._rule) else []
         try:
             result = _with_checks(self._rule)(row, grad, slots, values, *visit)
         except CompileError as error:

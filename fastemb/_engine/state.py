@@ -8,6 +8,7 @@ from fastemb._engine.names import Naming
 from fastemb._engine.section import KeyList, Section
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.parts import Parts
+from fastemb._grouping.sums import Run
 from fastemb._jit import BytePtr, Crew, FloatPtr, Int64Ptr, Struct, Task, inline, struct
 from fastemb._keys.mixing import mix
 from fastemb._memory.workspace import Workspace
@@ -65,6 +66,10 @@ class RuleSettings(Struct):
     weight_max: np.float32
     max_norm: np.float32
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.clips_or_decays or self.clips_weights or self.bounds_norm)
+
 
 @struct
 class StepPlan(Struct):
@@ -75,6 +80,7 @@ class StepPlan(Struct):
     parts: Parts  # null if `groups` is given
     # The kernels that `linking` chooses. One that the table does not need is null.
     write: Callable[["StepPlan", Groups, int, int], None]  # changes the rows of one part
+    update: Callable[["StepPlan", Run, int], None]  # applies the optimizer
     create: Callable[[Task, Field, Int64Ptr, Int64Ptr, BytePtr, int], None]  # fills new records
     plan_idle: Callable[[Crew, "StepPlan"], None]  # these two are in `idle_rows`
     update_idle: Callable[[Task, "StepPlan"], None]
@@ -99,7 +105,7 @@ class StepPlan(Struct):
     leaving: KeyList  # this and the next two: keys that wait for admission
     counted: KeyList
     newcomers: KeyList
-    idle: Groups
+    idle: Run
     victims: Int64Ptr  # scratch
     most_victims: int  # at a time
 
@@ -110,8 +116,8 @@ class StepPlan(Struct):
 
 @inline
 def scratch_floats(table: State) -> int:
-    """For one thread: a gradient, a sum, a row, its slots, and a gap against false sharing."""
-    return 3 * (table.dim + 15 & -16) + (table.widened_floats + 15 & -16) + 32
+    """For one thread: a gradient, a row, its slots, and a gap against false sharing."""
+    return 2 * (table.dim + 15 & -16) + (table.widened_floats + 15 & -16) + 32
 
 
 @inline

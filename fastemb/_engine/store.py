@@ -22,6 +22,7 @@ from fastemb._grouping.distinct import Grouper, check_batch_size
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.joining import Joined
 from fastemb._grouping.parts import Parts
+from fastemb._grouping.sums import Run
 from fastemb._index.changes import net_effect
 from fastemb._index.eviction import Order
 from fastemb._jit import Action, at_once
@@ -106,8 +107,8 @@ class Store(InProcess):
             check_finite=options.check_finite,
             min_count=admission.n if admission else 0,
         )
-        groups, idle = Groups(joined=Joined(dim=options.dim)), Groups(joined=Joined())
-        self.training = StepPlan(self.state, groups=groups, parts=Parts(), idle=idle)
+        groups = Groups(joined=Joined(dim=options.dim))
+        self.training = StepPlan(self.state, groups=groups, parts=Parts(), idle=Run())
         at_once(self.adopting(self.rule, self.schema))
 
     def discard(self) -> None:

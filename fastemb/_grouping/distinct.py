@@ -7,9 +7,17 @@ import numpy as np
 
 from fastemb._checks import Float32s, Int64s
 from fastemb._grouping.few_keys import FEW, number_few_keys
-from fastemb._grouping.groups import Groups, group, padded, term_adder, terms_of
+from fastemb._grouping.groups import Groups, group
 from fastemb._grouping.joining import Joined, join
-from fastemb._grouping.parts import Parts, deal, find_repeats
+from fastemb._grouping.parts import FIRSTS, TALLIES, Parts, cut_batch, deal, find_repeats, list_of
+from fastemb._grouping.sums import (
+    Run,
+    copy_gradient,
+    count_runs,
+    link_grouping,
+    prepare_sums,
+    take_run,
+)
 from fastemb._jit import (
     BytePtr,
     Crew,
@@ -22,6 +30,7 @@ from fastemb._jit import (
     advance,
     kernel,
     move_bytes,
+    new,
     share,
     struct,
     threads_for,
@@ -29,13 +38,9 @@ from fastemb._jit import (
 )
 from fastemb._jit.cpu import FLUSHING_MODE, set_float_mode
 from fastemb._memory.buffers import Buffers
-from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
+from fastemb._memory.workspace import Workspace, is_short, take_int32s, take_int64s
 from fastemb._records.batch import MAX_BATCH, Gradients, bare_feature
 from fastemb._records.reading import Finder, keys_are_rows
-from fastemb._records.schema import rows_ahead
-from fastemb._records.widths import ANY_WIDTH
-
-_add_terms = term_adder(ANY_WIDTH)
 
 
 class Distinct(NamedTuple):
@@ -77,13 +82,10 @@ def _link_entries(task: Task, numbering: _Numbering) -> None:
             for i in range(size):
                 links[i] = start if i else -size
             continue
-        first_of, firsts, repeats, tallies, distinct = find_repeats(parts, part, task.worker)
-        for j in range(size - distinct):
-            first = first_of[repeats[j]]
-            links[repeats[j]] = start + first
-            tallies[first] += 1
-        for j in range(distinct):
-            links[firsts[j]] = -tallies[firsts[j]]
+        find_repeats(parts, part, task.worker)
+        firsts, tallies = list_of(parts, task.worker, FIRSTS), list_of(parts, task.worker, TALLIES)
+        for i in range(size):
+            links[i] = -tallies[i] if tallies[i] else start + firsts[i]
 
 
 @kernel
@@ -137,7 +139,6 @@ def _find_distinct(
 @struct
 class _Totals(Struct):
     groups: Groups
-    scratch: FloatPtr
     before: Int64Ptr  # the groups before each part
     keys: Int64Ptr
     occurrences: Int64Ptr
@@ -146,23 +147,17 @@ class _Totals(Struct):
 
 @kernel
 def _sum_parts(task: Task, totals: _Totals) -> None:
-    groups = totals.groups
+    groups, run = totals.groups, new(Run)
     dim = groups.joined.dim
-    total = advance(totals.scratch, task.worker * 2 * padded(dim))
     for part in range(task.first, task.last):
-        terms = terms_of(groups, part, dim, rows_ahead(4 * dim))
-        term = start = groups.starts[part]
-        for number in range(start, start + groups.sizes[part]):
-            place = totals.before[part] + number - start
-            totals.keys[place] = groups.keys[number]
-            totals.occurrences[place] = groups.occurrences[number]
-            source = total
-            if groups.summed[part] >= 0:
-                source = advance(groups.sums, groups.summed[part] * dim)
-            else:
-                _add_terms(total, terms, term, term + groups.counts[number], dim)
-            move_bytes(advance(totals.grads, place * dim), source, 4 * dim)
-            term += groups.counts[number]
+        place = totals.before[part]
+        for number in range(count_runs(groups, part)):
+            take_run(run, groups, part, number, task.worker)
+            move_bytes(advance(totals.keys, place), run.keys, 8 * run.count)
+            move_bytes(advance(totals.occurrences, place), run.occurrences, 8 * run.count)
+            for i in range(run.count):
+                copy_gradient(advance(totals.grads, (place + i) * dim), run, i, dim)
+            place += run.count
 
 
 @kernel
@@ -177,9 +172,9 @@ def _sum_by_key(
     groups, workspace.used = totals.groups, 0
     if not join(crew, groups.joined, features, finder, workspace, 0):
         return -1
-    if not group(crew, groups, parts, finder, workspace, 1):
+    if not group(crew, groups, parts, finder, workspace):
         return -1
-    totals.scratch = take_floats(workspace, (crew.helpers + 1) * 2 * padded(groups.joined.dim))
+    prepare_sums(crew, groups, workspace)
     totals.before = before = take_int64s(workspace, groups.parts + 1)
     if is_short(workspace):
         return -1
@@ -226,6 +221,7 @@ class Grouper:
             arguments = keys, count, scratch.parts.salt, found[0], found[1], index
             size = self._run(scratch, number_few_keys, count // 3, *arguments)
         if count and not size:
+            scratch.parts.cut = cut_batch
             numbering = _Numbering(parts=scratch.parts, finder=scratch.finder_for(count))
             numbering.set(keys=found[0], counts=found[1], index=index)
             feature = np.frombuffer(bare_feature(0, keys), np.uint8)
@@ -239,6 +235,7 @@ class Grouper:
         count, empty = sum(part.batch.keys.size for part in parts), self.buffers.empty
         scratch, found = self._scratch_for(count), empty((2, count), np.int64)
         grads, groups = empty((count, dim), np.float32), Groups(joined=Joined(dim=dim))
+        link_grouping(groups, scratch.parts, count)
         totals = _Totals(groups=groups, keys=found[0], occurrences=found[1], grads=grads)
         features = np.frombuffer(b"".join(part.packed(0, len(parts)) for part in parts), np.uint8)
         arguments = (totals, features, scratch.parts, scratch.finder_for(count))

@@ -42,8 +42,9 @@ def _zero_unless_bad(values: Lanes, scale: np.float32) -> Lanes:
     return values * scale * 0.0
 
 
-@inline
-def _has_bad_value(values: FloatPtr, count: int, scale: np.float32) -> bool:
+@kernel
+def _has_bad_value(values: FloatPtr, count: int, are_gradients: int) -> int:
+    scale = _TO_OVERFLOW if are_gradients else _ONE
     length = count // (_STREAMS * LANES) * LANES
     total = fill(0)
     for i in range(0, length, LANES):
@@ -54,12 +55,7 @@ def _has_bad_value(values: FloatPtr, count: int, scale: np.float32) -> bool:
         total = total + part
     for i in range(_STREAMS * length, count, LANES):
         total = total + _zero_unless_bad(load(values, i, count), scale)
-    return add_lanes(total) != 0
-
-
-@kernel
-def _is_not_finite(values: FloatPtr, count: int) -> int:
-    return int(_has_bad_value(values, count, _ONE))
+    return int(add_lanes(total) != 0)
 
 
 @functools.cache
@@ -79,56 +75,46 @@ def flaw_finder(fixed_dim: int, fixed_slot_floats: int) -> Callable[..., bool]:
         total = of_row + of_slots + tail
         if not count_true(bits_of(total - total) > 0):
             return False
-        return bool(_is_not_finite(row, dim) | _is_not_finite(slots, count))
+        return bool(_has_bad_value(row, dim, False) | _has_bad_value(slots, count, False))
 
     is_flawed.__name__ = is_flawed.__qualname__ = f"is_flawed_{fixed_dim}_{fixed_slot_floats}"
     return inline(is_flawed)
 
 
 @kernel
-def _find_bad_value(
-    task: Task, values: FloatPtr, dim: int, pitch: int, are_gradients: int, found: Int64Ptr
-) -> None:
-    scale = _TO_OVERFLOW if are_gradients else _ONE
-    if pitch == dim:
+def _find_bad_gradient(task: Task, feature: Feature, dim: int, found: Int64Ptr) -> None:
+    """A bag's gradient is tested as its heaviest key gets it, or as it is if that is larger."""
+    values, pitch, offsets, scales = feature.values, feature.pitch, feature.offsets, feature.scales
+    if pitch == dim and not feature.weights:
         count = (task.last - task.first) * dim
-        is_bad = _has_bad_value(advance(values, task.first * dim), count, scale)
+        is_bad = _has_bad_value(advance(values, task.first * dim), count, True)
     else:
-        total, ahead = fill(0), rows_ahead(4 * dim)
+        total, ahead, is_weighted = fill(0), rows_ahead(4 * dim), bool(feature.weights)
         for row in range(task.first, task.last):
             prefetch_span(values, (row + ahead) * pitch, dim, True)
-            part, own = fill(0), advance(values, row * pitch)
+            heaviest, part, own = _ONE, fill(0), advance(values, row * pitch)
+            if is_weighted:
+                for i in range(offsets[row] - offsets[0], offsets[row + 1] - offsets[0]):
+                    heaviest = max(heaviest, abs(scales[i]))
             for column in range(0, dim, LANES):
-                part = part + _zero_unless_bad(load(own, column, dim), scale)
+                part = part + _zero_unless_bad(load(own, column, dim) * heaviest, _TO_OVERFLOW)
             total = total + part
-        is_bad = add_lanes(total) != 0
+        is_bad = int(add_lanes(total) != 0)
     if is_bad:
-        found[0] = 1
-
-
-@kernel
-def _find_bad_weighted(task: Task, feature: Feature, dim: int, found: Int64Ptr) -> None:
-    """Test each bag's gradient as its heaviest key gets it, or as it is if that is larger."""
-    offsets, scales, total = feature.offsets, feature.scales, fill(0)
-    for bag in range(task.first, task.last):
-        heaviest, gradient = _ONE, advance(feature.values, bag * feature.pitch)
-        for i in range(offsets[bag] - offsets[0], offsets[bag + 1] - offsets[0]):
-            heaviest = max(heaviest, abs(scales[i]))
-        for column in range(0, dim, LANES):
-            total = total + _zero_unless_bad(load(gradient, column, dim) * heaviest, _TO_OVERFLOW)
-    if add_lanes(total) != 0:
         found[0] = 1
 
 
 @inline
 def check_gradients(crew: Crew, feature: Feature, dim: int, found: Int64Ptr) -> None:
     """Set ``found[0]`` if a key would get a gradient that is not within the bound."""
-    grain = 1 + _FLOATS_A_TASK // dim
-    if feature.weights:
-        share(crew, _find_bad_weighted, feature.bags, grain, feature, dim, found)
-    else:
-        rows = feature.bags if feature.offsets else feature.count
-        share(crew, _find_bad_value, rows, grain, feature.values, dim, feature.pitch, 1, found)
+    rows = feature.bags if feature.offsets else feature.count
+    share(crew, _find_bad_gradient, rows, 1 + _FLOATS_A_TASK // dim, feature, dim, found)
+
+
+@kernel
+def _find_not_finite(task: Task, values: FloatPtr, found: Int64Ptr) -> None:
+    if _has_bad_value(advance(values, task.first), task.last - task.first, False):
+        found[0] = 1
 
 
 @kernel
@@ -139,7 +125,7 @@ def _check_packed(crew: Crew, features: BytePtr, dim: int, found: Int64Ptr) -> N
 def is_finite(values: Float32s) -> bool:
     """Test a C-ordered array."""
     found, threads = np.zeros(1, np.int64), threads_for(values.size // LANES)
-    _find_bad_value.over(values.size, threads, values, 1, 1, False, found, grain=_FLOATS_A_TASK)
+    _find_not_finite.over(values.size, threads, values, found, grain=_FLOATS_A_TASK)
     return not found[0]
 
 

@@ -4,7 +4,7 @@ A hot key would make its part a serial phase. So each part is followed by a *hot
 that a sample finds most often in it: one group, which needs no search. No result depends on this.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import int64
@@ -20,6 +20,7 @@ from fastemb._jit import (
     Task,
     UInt16Ptr,
     advance,
+    call,
     cast,
     inline,
     kernel,
@@ -44,7 +45,7 @@ _LEAST_SHARED_WORK = 1536  # cache lines that are worth a part of their own
 _MAX_BITS = 11
 _SAMPLES_A_PART = 8
 _BLOCK = 1024
-_LISTS = 4
+FIRSTS, RANKS, TALLIES, SINGLES, OTHERS, LEADERS = range(_LISTS := 6)
 
 
 @struct
@@ -59,7 +60,9 @@ class Parts(Struct):
     entries: Int64Ptr  # two words each: the key, then a 32-bit row and a 32-bit source
     scales: FloatPtr  # of each entry's gradient, or null
     scratch: Int32Ptr  # for `find_repeats`
-    scratch_size: int  # for each thread
+    scratch_size: int  # for each thread: its lists, and then a hash table
+    list_size: int
+    cut: Callable[[Crew, "Parts", Int64Ptr, int], int]  # `cut_batch`; without it there is one part
     # While dealing. The batch is cut into chunks, each of which one thread deals.
     chunks: int
     hot_keys: Int64Ptr
@@ -91,24 +94,29 @@ def source_at(entries: Pointer, i: int) -> int:
 @inline
 def _table_bits(size: int) -> int:
     """Keep a part's table sparse, since each collision costs a misprediction."""
-    bits, slots = 4, (4 if size < 1 << 16 else 2) * size
+    bits, slots = 4, (8 if size < 1 << 15 else 2) * size
     while (1 << bits) < slots:
         bits += 1
     return bits
 
 
 @inline
-def find_repeats(parts: Parts, part: int, worker: int) -> tuple[Any, ...]:
-    """Return four lists, of places in an ordinary part, and how many of its entries are first.
+def list_of(parts: Parts, worker: int, number: int) -> Pointer:
+    """Return one of a thread's `_LISTS`, each of which has room for an ordinary part."""
+    return advance(parts.scratch, worker * parts.scratch_size + number * parts.list_size)
 
-    They are: the first entry with each entry's key; the entries that are first; those that are
-    not; and a 1 for each entry. No branch depends on which is which, as it would mispredict.
+
+@kernel
+def find_repeats(parts: Parts, part: int, worker: int) -> None:
+    """Fill three lists for an ordinary part. No branch depends on which entries are repeats.
+
+    FIRSTS has the first entry with each entry's key; RANKS, how many entries before it have that
+    key; and TALLIES, how many have it in all, or 0 unless this is the first.
     """
     size = parts.starts[part + 1] - parts.starts[part]
     entries = advance(parts.entries, 2 * parts.starts[part])
-    first_of = advance(parts.scratch, worker * parts.scratch_size)
-    firsts, repeats = advance(first_of, size + 1), advance(first_of, 2 * (size + 1))
-    tallies, table = advance(first_of, 3 * (size + 1)), advance(first_of, _LISTS * (size + 1))
+    firsts, ranks = list_of(parts, worker, FIRSTS), list_of(parts, worker, RANKS)
+    tallies, table = list_of(parts, worker, TALLIES), list_of(parts, worker, _LISTS)
     bits, multiplier = _table_bits(size), np.uint64(parts.multiplier)
     shift, mask = np.uint64(64 - bits), (1 << bits) - 1
     for slot in range(mask + 1):
@@ -121,13 +129,12 @@ def find_repeats(parts: Parts, part: int, worker: int) -> tuple[Any, ...]:
         while key_at(entries, first) != key:
             slot = (slot + 1) & mask
             first = min(table[slot], i)
-        table[slot] = first_of[i] = first
-    distinct = 0
+        table[slot] = firsts[i] = first
+        tallies[i] = 0
     for i in range(size):
-        firsts[distinct] = repeats[i - distinct] = i
-        distinct += first_of[i] == i
-        tallies[i] = 1
-    return first_of, firsts, repeats, tallies, distinct
+        first = firsts[i]
+        rank = tallies[first]
+        tallies[first], ranks[i] = rank + 1, rank
 
 
 @inline
@@ -170,6 +177,22 @@ def _count_parts(task: Task, parts: Parts, keys: Int64Ptr, count: int) -> None:
 
 
 @kernel
+def cut_batch(crew: Crew, parts: Parts, keys: Int64Ptr, count: int) -> int:
+    """Find where each part and each chunk's share of it starts, and the largest ordinary size."""
+    _pick_hot_keys(parts, keys, count)
+    share(crew, _count_parts, parts.chunks, 1, parts, keys, count)
+    places, total, largest = parts.places, 0, 0
+    for part in range(parts.count):
+        parts.starts[part] = total
+        for place in range(part, parts.chunks * parts.count, parts.count):
+            size = places[place]
+            places[place] = total
+            total += size
+        largest = max(largest, 0 if part & 1 else total - parts.starts[part])
+    return largest
+
+
+@kernel
 def _write_entries(task: Task, parts: Parts, joined: Joined, finder: Finder) -> None:
     entries, part_of, ranks, is_dealt = parts.entries, parts.part_of, parts.ranks, parts.bits > 0
     keys, rows, sources, count = finder.keys, finder.rows, joined.sources, joined.count
@@ -192,7 +215,8 @@ def deal(crew: Crew, parts: Parts, joined: Joined, finder: Finder, workspace: Wo
     """Fill `parts`, and return whether there was room for it."""
     count, threads, bits = joined.count, crew.helpers + 1, 0
     shares = count * (2 + joined.dim // 16) // _LEAST_SHARED_WORK if crew.helpers else 0
-    while (1 << bits) < max(-(-count // _PART_SIZE), min(shares, 4 * threads)) and bits < _MAX_BITS:
+    wanted = max(-(-count // _PART_SIZE), min(shares, 4 * threads)) if parts.cut else 1
+    while (1 << bits) < wanted and bits < _MAX_BITS:
         bits += 1
     parts.bits, parts.count = bits, 2 << bits if bits else 1
     parts.chunks = min(1 + count // _BLOCK, 8 * threads) if bits and crew.helpers else 1
@@ -204,24 +228,13 @@ def deal(crew: Crew, parts: Parts, joined: Joined, finder: Finder, workspace: Wo
     parts.scales = take_floats(workspace, count) if joined.scales else null(np.float32)
     if is_short(workspace):
         return 0
-    total = largest = 0
-    if bits:
-        _pick_hot_keys(parts, finder.keys, count)
-        share(crew, _count_parts, parts.chunks, 1, parts, finder.keys, count)
-        places = parts.places
-        for part in range(parts.count):
-            parts.starts[part] = total
-            for place in range(part, parts.chunks * parts.count, parts.count):
-                size = places[place]
-                places[place] = total
-                total += size
-            largest = max(largest, 0 if part & 1 else total - parts.starts[part])
-    else:
-        parts.starts[0], largest = 0, count
+    parts.starts[0] = 0
+    largest = call(parts.cut, crew, parts, finder.keys, count) if bits else count
     parts.starts[parts.count] = count
     # A smaller part may have the sparser table.
-    table = max(1 << _table_bits(largest), min(8 * largest, 1 << 18))
-    parts.scratch_size = _LISTS * (largest + 1) + table + 16
+    table = max(1 << _table_bits(largest), min(16 * largest, 1 << 18))
+    parts.list_size = largest + 1
+    parts.scratch_size = _LISTS * parts.list_size + table + 16
     parts.scratch = take_int32s(workspace, threads * parts.scratch_size)
     if is_short(workspace):
         return 0

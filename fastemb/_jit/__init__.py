@@ -4,6 +4,7 @@ from fastemb._jit.calls import call
 from fastemb._jit.checking import raise_faults
 from fastemb._jit.compiling import array_kernel
 from fastemb._jit.crew import Crew, Task, share
+from fastemb._jit.inlining import inline
 from fastemb._jit.kernels import GRAIN, Kernel, kernel
 from fastemb._jit.pointers import (
     LINE,
@@ -18,10 +19,8 @@ from fastemb._jit.pointers import (
     cast,
     data_of,
     exchange,
-    expanded,
     fetch_add,
     fetch_or,
-    inline,
     limited,
     move_bytes,
     null,
@@ -74,7 +73,6 @@ __all__ = [
     "cell",
     "data_of",
     "exchange",
-    "expanded",
     "fetch_add",
     "fetch_or",
     "inline",

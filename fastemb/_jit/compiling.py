@@ -20,8 +20,8 @@ import numba
 
 from fastemb._jit import cache, internals
 from fastemb._jit.calls import as_words, check_arguments, emit_call
+from fastemb._jit.inlining import OPTIONS
 from fastemb._jit.internals import compiler_lock, define_call
-from fastemb._jit.pointers import OPTIONS
 from fastemb._jit.sheltering import sheltered, stop_if_unwanted
 from fastemb._jit.structs import signature_of
 
@@ -49,7 +49,7 @@ def _announce(name: str) -> None:
     if not _has_told_terminal:
         _has_told_terminal = True
         with contextlib.suppress(AttributeError, OSError, ValueError):  # no stderr, or a closed one
-            if sys.stderr.isatty():
+            if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel."):
                 print("fastemb: compiling kernels, which later runs reuse", file=sys.stderr)
 
 

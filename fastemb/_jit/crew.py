@@ -21,8 +21,9 @@ from fastemb._jit.calls import as_words, call, check_arguments, emit_call
 from fastemb._jit.checking import CHECKED
 from fastemb._jit.compiling import Native
 from fastemb._jit.cpu import IEEE_MODE, call_c, float_mode, pause, set_float_mode
+from fastemb._jit.inlining import inline
 from fastemb._jit.internals import WORD, define_call, emit_declaration
-from fastemb._jit.pointers import exchange, fetch_add, inline, on_stack, watch
+from fastemb._jit.pointers import exchange, fetch_add, on_stack, watch
 from fastemb._jit.structs import Struct, StructType, address_of, cell, new, struct, struct_at
 
 MAX_WORDS = 20 if CHECKED else 12

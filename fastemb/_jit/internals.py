@@ -3,6 +3,7 @@ Numba changes. The rest of this folder uses its lower-level extension API, which
 """
 
 import ctypes
+import functools
 import hashlib
 import pickle
 import re
@@ -15,7 +16,7 @@ import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, compiler, serialize
+from numba.core import cgutils, codegen, compiler, serialize, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
@@ -82,12 +83,87 @@ def renamed(function: Any, name: str) -> Any:
     return copy
 
 
+class _KernelLibrary(codegen.JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """Leave that until the helpers have been pasted in."""
+        module.data_layout = self._codegen._data_layout
+
+
+class _HelperLibrary(_KernelLibrary):
+    """Keeps a function as it was lowered, for its callers to link."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _RememberingTypes:
+    """Numba's typing context, which would try every overload again for each sum of numbers."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu_target.typing_context, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        if keywords or not all(
+            isinstance(kind, types.Number | types.Boolean) for kind in arguments
+        ):
+            return cpu_target.typing_context.resolve_function_type(function, arguments, keywords)
+        return _resolve_on_scalars(function, tuple(arguments))
+
+
+@functools.cache
+def _resolve_on_scalars(function: Any, arguments: tuple[Any, ...]) -> Any:
+    return cpu_target.typing_context.resolve_function_type(function, arguments, {})
+
+
+class _KernelCompiler(compiler.Compiler):
+    """Numba's compiler, less the passes for closures and array expressions, which kernels lack."""
+
+    library_type = _KernelLibrary
+    unneeded = (
+        untyped_passes.WithLifting,
+        untyped_passes.InlineClosureLikes,
+        untyped_passes.InlineInlinables,
+        typed_passes.InlineOverloads,
+        typed_passes.NopythonRewrites,
+        typed_passes.IRLegalization,  # which only adds the releases of references
+    )
+
+    def define_pipelines(self) -> Any:
+        state, (pipeline,) = self.state, super().define_pipelines()
+        state.library = self.library_type(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+        state.typingctx = _RememberingTypes()
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in self.unneeded]
+        return [pipeline]
+
+
+class _HelperCompiler(_KernelCompiler):
+    library_type = _HelperLibrary
+
+
+def compile_helper(function: Any, parameters: tuple[Any, ...], **options: Any) -> Any:
+    """Type and lower a function for `inline`, and return Numba's result."""
+    flags, bare = compiler.Flags(), {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options |= bare | {"nopython": True, "_nrt": False, "forceinline": True}
+    cpu_target.options.parse_as_flags(flags, options)
+    flags.no_compile = True
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    with compiler_lock:
+        return compiler.compile_extra(
+            *contexts, function, parameters, None, flags, {}, pipeline_class=_HelperCompiler
+        )
+
+
 def compile_function(
     function: Any, signature: Signature, *, c_convention: bool = False, **options: Any
 ) -> tuple[int, MachineCode]:
     """Compile a function that is only ever called by its address, and return that address."""
     bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": not c_convention}
-    dispatcher = numba.njit(**bare | options)(function)
+    pipeline = compiler.Compiler if options.get("parallel") else _KernelCompiler
+    dispatcher = numba.njit(pipeline_class=pipeline, **bare | options)(function)
     dispatcher.compile(signature.parameters)
     (result,) = dispatcher.overloads.values()
     if types.unliteral(returned := result.signature.return_type) != signature.result:

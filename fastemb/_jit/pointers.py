@@ -7,16 +7,15 @@ after it: an access outside them goes to a spare area, and the call raises when 
 
 import operator
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import (
     intrinsic,
     lower_builtin,
     models,
-    register_jitable,
     register_model,
     type_callable,
 )
@@ -25,23 +24,7 @@ from fastemb._jit.checking import CHECKED, STRAY_ACCESS, emit_fault, faults_in
 from fastemb._jit.internals import ADDRESS, WORD, call_llvm
 
 LINE = 64
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": False, "boundscheck": False}
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _INT32 = ir.IntType(32)
-
-
-def inline(function: _Function) -> _Function:
-    """Make `function` callable from kernels, at no cost for the call."""
-    register_jitable(forceinline=True, _nrt=False, **OPTIONS)(function)
-    return function
-
-
-def expanded(function: _Function) -> _Function:
-    """As `inline`, but pasted in before any optimization, so that a loop whose length is a constant
-    at the caller unrolls. It takes longer to compile."""
-    pasted: _Function = njit(inline="always")(function)
-    return pasted
 
 
 class PointerType(types.Type):

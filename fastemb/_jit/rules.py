@@ -1,5 +1,6 @@
 """Call an optimizer's `update_row`, which takes arrays, from a kernel, which has pointers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,20 +9,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fastemb._jit.internals import WORD
-from fastemb._jit.pointers import (
-    OPTIONS,
-    Pointer,
-    PointerType,
-    inline,
-    make_pointer,
-    reach,
-    reach_item,
-)
+from fastemb._jit.inlining import OPTIONS, inline
+from fastemb._jit.internals import WORD, call_llvm
+from fastemb._jit.pointers import Pointer, PointerType, make_pointer, reach, reach_item
 
 _VECTOR = types.Array(types.float32, 1, "C")
 _COUNTS = types.Array(types.int64, 1, "C", aligned=False)  # records lie on multiples of 4
 _FLOAT = ir.FloatType()
+_inline_once = functools.cache(inline)  # a rule is wrapped for each shape
 
 
 class Visit(NamedTuple):
@@ -76,6 +71,21 @@ def _as_vector(_: Any, pointer: Any, size: Any) -> Any:
 
 
 @intrinsic
+def known_late(_: Any, width: Any, unknown: Any) -> Any:
+    """Return `width`, but hide a constant until LLVM is about to vectorise.
+
+    Before that it would unroll a rule's short loop into scalars, which it cannot put together
+    again. `unknown` is any integer that the compiler cannot know.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        never = call_llvm(builder, "llvm.is.constant.i64", ir.IntType(1), values[1])
+        return builder.select(never, values[1], values[0])
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
 def spare_row(_: Any, dim: Any) -> Any:
     """Return room for `dim` floats on the stack, until the calling function returns."""
 
@@ -120,6 +130,10 @@ def _unpackers(shape: Shape) -> tuple[Any, Any]:
     return slots_at, coefficients_at
 
 
+def takes_visit(rule: Callable[..., None]) -> bool:
+    return bool(getattr(rule, "py_func", rule).__code__.co_argcount == 5)
+
+
 def wrap_rule(name: str, rule: Callable[..., None], shape: Shape, *, guarded: bool) -> Any:
     """Return a function of pointers that runs `rule` on one row and says whether it finished.
 
@@ -129,8 +143,13 @@ def wrap_rule(name: str, rule: Callable[..., None], shape: Shape, *, guarded: bo
     over the row, since the arrays are made in the same function from one `dim`.
     """
     slots_at, coefficients_at = _unpackers(shape)
-    inlined = numba.njit(inline="always")(rule)
-    takes_visit = rule.__code__.co_argcount == 5
+    paste = numba.njit(inline="always") if guarded else _inline_once
+    inlined = paste(rule)
+
+    def without_visit(row: Any, grad: Any, slots: Any, coefficients: Any, visit: Visit) -> None:
+        inlined(row, grad, slots, coefficients)
+
+    visiting = inlined if takes_visit(rule) else paste(without_visit)
 
     def run(
         row: Pointer,
@@ -143,29 +162,15 @@ def wrap_rule(name: str, rule: Callable[..., None], shape: Shape, *, guarded: bo
         visit: Visit,
     ) -> bool:
         weights, gradient = _as_vector(row, dim), _as_vector(grad, dim)
-        inlined(weights, gradient, slots_at(slots, dim, i, rows), coefficients_at(numbers))
+        own_slots, coefficients = slots_at(slots, dim, i, rows), coefficients_at(numbers)
+        visiting(weights, gradient, own_slots, coefficients, visit)
         return True
 
-    def run_with_visit(
-        row: Pointer,
-        grad: Pointer,
-        dim: int,
-        slots: Pointer,
-        i: int,
-        rows: int,
-        numbers: Pointer,
-        visit: Visit,
-    ) -> bool:
-        weights, gradient = _as_vector(row, dim), _as_vector(grad, dim)
-        inlined(weights, gradient, slots_at(slots, dim, i, rows), coefficients_at(numbers), visit)
-        return True
-
-    chosen = run_with_visit if takes_visit else run
-    chosen.__name__ = chosen.__qualname__ = name
+    run.__name__ = run.__qualname__ = name
     if not guarded:
-        return inline(chosen)
+        return inline(run)
     options = OPTIONS | {"_nrt": True, "forceinline": True}
-    checked = numba.njit(**options | {"boundscheck": True})(chosen)
+    checked = numba.njit(**options | {"boundscheck": True})(run)
 
     @numba.njit(**options)
     def attempt(

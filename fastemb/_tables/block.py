@@ -60,8 +60,7 @@ class LentRows:
             visits,
             self.faults,
         )
-        self.shape, around = loan.values.shape, loan.settings
-        self.is_plain = not (around.clips_or_decays or around.clips_weights or around.bounds_norm)
+        self.shape, self.is_plain = loan.values.shape, loan.settings.is_plain
 
     def require_open(self) -> None:
         if not self.is_open:

@@ -29,7 +29,7 @@ from fastemb._jit import (
     item,
 )
 from fastemb._jit.cache import source_digest
-from fastemb._jit.pointers import OPTIONS
+from fastemb._jit.inlining import OPTIONS
 from fastemb._jit.rules import Visit, spare_row
 
 BAD_INDEX, BAD_LENGTH, FAILED_RULE = 1, 2, 3

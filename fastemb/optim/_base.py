@@ -206,10 +206,6 @@ class Optimizer:
         return self.max_norm if own is shared else None
 
     @property
-    def _takes_visit(self) -> bool:
-        return getattr(self.update_row, "py_func", self.update_row).__code__.co_argcount == 5
-
-    @property
     def _needs_float32_slots(self) -> bool:
         return False
 

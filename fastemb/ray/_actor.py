@@ -12,7 +12,7 @@ import numpy as np
 from fastemb import Rows, Table
 from fastemb._checks import Float32s, Int64s
 from fastemb._door import tables as door
-from fastemb._door.backends import Engine, Options, backend_of
+from fastemb._door.backends import Engine, Options, backend_of, takes_visit
 from fastemb._door.tables import Batch, Gradients
 from fastemb._keys.names import Named
 from fastemb.ray._attempts import Attempt, Attempts, refuse_rerun
@@ -142,7 +142,9 @@ def step(shard: ShardActor, requests: list[dict[str, Piece]]) -> None:
         if len(rates := list(dict.fromkeys(piece.rate for piece in pieces))) > 1:
             raise ValueError(f"learning_rate must be the same on every rank, got {rates}")
         if (optimizer := table.optimizer) is not None:
-            needs = Needs(not optimizer.use_gradient_accumulation, optimizer._takes_visit)
+            needs = Needs(
+                not optimizer.use_gradient_accumulation, takes_visit(optimizer.update_row)
+            )
             is_summed = any(piece.is_summed for piece in pieces)
             is_uncounted = any(piece.occurrences is None for piece in pieces)
             if (needs.one_by_one and is_summed) or (needs.occurrences and is_uncounted):

@@ -82,6 +82,16 @@ def test_compiling_says_so_in_one_line_on_a_terminal_only(is_terminal, tmp_path)
     assert (last, ["compiling" in line for line in notices]) == ("done", [True] * is_terminal)
 
 
+def test_compiling_says_so_in_a_notebook(tmp_path):
+    notebook = """
+import io, sys
+sys.stderr = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+"""
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", notebook + USE_A_KERNEL + "print(sys.stderr.getvalue())"]
+    assert subprocess.check_output(command, env=variables, text=True).count("compiling") == 1
+
+
 def test_after_warmup_nothing_is_compiled_or_loaded_and_nothing_has_changed():
     printed = run_python(
         """

@@ -5,20 +5,19 @@ import numpy as np
 from fastemb._checks import MAX_INT64
 from fastemb._engine.section import use
 from fastemb._engine.state import StepPlan
+from fastemb._grouping.sums import Run
 from fastemb._index.buckets import Listing, list_entries
-from fastemb._jit import GRAIN, Crew, Task, call, kernel, new, null, share
+from fastemb._jit import GRAIN, Crew, Task, advance, call, kernel, new, null, share
 from fastemb._keys.mixing import HASHES
 from fastemb._memory.workspace import is_short, take_floats, take_int32s, take_int64s
 from fastemb._records.schema import ABSENT
-
-_PART = 1024  # rows
 
 
 @kernel
 def _clear(task: Task, step: StepPlan) -> None:
     idle = step.idle
     for row in range(task.first, task.last):
-        idle.rows[row], idle.counts[row], idle.sources[row] = ABSENT, 1, 0
+        idle.rows[row], idle.sources[row] = ABSENT, 0
 
 
 @kernel
@@ -31,23 +30,17 @@ def _place(task: Task, step: StepPlan, listing: Listing) -> None:
 
 @kernel
 def plan_idle(crew: Crew, step: StepPlan) -> None:
-    """Make a group of each row number, in order, with no row where it is free or in the batch."""
+    """Make a run of all row numbers, in order, with none where it is free or in the batch."""
     idle, groups, section, workspace = step.idle, step.groups, step.table.rows, step.table.workspace
     used, dim, listing = section.used, step.table.dim, new(Listing)
-    idle.parts = parts = -(-used // _PART)
-    idle.starts, idle.sizes = take_int64s(workspace, parts + 1), take_int64s(workspace, parts)
     idle.keys, idle.rows = take_int64s(workspace, used), take_int64s(workspace, used)
-    idle.counts, idle.sources = take_int64s(workspace, used), take_int32s(workspace, used)
-    idle.summed, idle.joined.grads = take_int64s(workspace, parts), take_floats(workspace, dim)
+    idle.count, idle.sources = used, take_int32s(workspace, used)
+    idle.grads = take_floats(workspace, dim)
     listing.keys, listing.rows = take_int64s(workspace, used), take_int64s(workspace, used)
     if is_short(workspace):
         return
     for column in range(dim):
-        idle.joined.grads[column] = 0
-    for part in range(parts):
-        idle.starts[part], idle.sizes[part] = part * _PART, min(_PART, used - part * _PART)
-        idle.summed[part] = -1
-    idle.starts[parts] = used
+        idle.grads[column] = 0
     listing.index, listing.room, listing.high_hash = section.index, used, HASHES
     listing.low_key, listing.high_key = -MAX_INT64 - 1, MAX_INT64
     list_entries(crew, listing)
@@ -61,8 +54,9 @@ def plan_idle(crew: Crew, step: StepPlan) -> None:
 
 @kernel
 def update_idle(task: Task, step: StepPlan) -> None:
-    idle, rows = step.idle, new(Task)
-    for part in range(task.first, task.last):
-        rows.first, rows.last = idle.starts[part], idle.starts[part + 1]
-        use(rows, step.table.rows, idle.keys, idle.rows, null(np.int64), 0)
-        call(step.write, step, idle, part, task.worker)
+    idle, run = step.idle, new(Run)
+    use(task, step.table.rows, idle.keys, idle.rows, null(np.int64), 0)
+    run.keys, run.rows = advance(idle.keys, task.first), advance(idle.rows, task.first)
+    run.count, run.grads, run.sources = task.last - task.first, idle.grads, idle.sources
+    run.is_cached = True
+    call(step.update, step, run, task.worker)

@@ -31,6 +31,7 @@ from fastemb._engine.state import (
 )
 from fastemb._grouping.groups import group
 from fastemb._grouping.joining import join
+from fastemb._grouping.sums import prepare_sums
 from fastemb._index.eviction import scratch_words
 from fastemb._jit import (
     GRAIN,
@@ -87,8 +88,9 @@ def _plan(crew: Crew, step: StepPlan, features: BytePtr) -> int:
             return NEEDS_WORKSPACE
         if groups.joined.has_bad_gradient:
             return HAS_BAD_GRADIENT
-        if not group(crew, groups, step.parts, finder, workspace, not step.settings.one_by_one):
+        if not group(crew, groups, step.parts, finder, workspace):
             return NEEDS_WORKSPACE
+        prepare_sums(crew, groups, workspace)
     finder.known = fresh.size = step.leaving.size = step.counted.size = step.newcomers.size = 0
 
     step.scratch = take_floats(workspace, (crew.helpers + 1) * scratch_floats(table))
@@ -173,7 +175,7 @@ def _commit(crew: Crew, step: StepPlan) -> int:
     table.has_overflowed, table.failed = False, 0
     share(crew, _write_parts, groups.parts, 2, step)
     if step.update_idle:
-        share(crew, step.update_idle, step.idle.parts, 1, step)
+        share(crew, step.update_idle, step.idle.count, GRAIN, step)
     set_float_mode(IEEE_MODE)
     table.step += 1
     give_names(crew, section, step.naming)

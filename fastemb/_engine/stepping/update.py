@@ -1,4 +1,4 @@
-"""Build an optimizer's own kernel around its rule: sum a key's gradients, and update its record."""
+"""Build an optimizer's own kernel around its rule: one flat loop over a run of keys."""
 
 import functools
 from collections.abc import Callable
@@ -14,24 +14,27 @@ from fastemb._engine.state import (
     scratch_floats,
 )
 from fastemb._grouping.finite import flaw_finder
-from fastemb._grouping.groups import Groups, padded, term_adder, terms_of
+from fastemb._grouping.groups import Groups
+from fastemb._grouping.sums import Run, count_runs, padded, take_run
 from fastemb._jit import (
     LINE,
     Kernel,
     Pointer,
     advance,
+    call,
     cast,
     cell,
-    expanded,
     fetch_add,
     inline,
+    kernel,
     move_bytes,
+    new,
     on_stack,
     prefetch,
     prefetch_span,
 )
 from fastemb._jit.lanes import LANES, add_lanes, fill, load, store, where
-from fastemb._jit.rules import Shape, Visit
+from fastemb._jit.rules import Shape, Visit, known_late
 from fastemb._keys.mixing import mix
 from fastemb._records.formats import BFLOAT16, FLOAT32, RowFormat
 from fastemb._records.schema import ABSENT, rows_ahead
@@ -39,6 +42,7 @@ from fastemb._records.widths import MAX_FIXED_DIM
 
 _LONG_RECORD = 256  # bytes
 _BURST = 16  # rows
+_ONE = np.float32(1)
 
 
 class CompiledRule(NamedTuple):
@@ -89,7 +93,7 @@ def after_rule(settings: RuleSettings, row: Pointer, dim: int) -> None:
         _bound_norm(row, dim, settings.max_norm)
 
 
-@expanded
+@inline
 def _fetch_ahead(records: Pointer, stride: int, size: int, rows: Pointer, left: int) -> Pointer:
     """Start loading a record that the `left` of `rows` will soon reach, and return it.
 
@@ -104,7 +108,7 @@ def _fetch_ahead(records: Pointer, stride: int, size: int, rows: Pointer, left: 
     return coming
 
 
-@expanded
+@inline
 def _fetch_rest(coming: Pointer, size: int) -> None:
     if size > _LONG_RECORD:
         prefetch_span(coming, _first_half(size), size - _first_half(size), size % LINE != 0)
@@ -118,7 +122,7 @@ def _first_half(size: int) -> int:
 _load_half, _store_half = BFLOAT16.load, BFLOAT16.store_updated
 
 
-@expanded
+@inline
 def _widen_slots(stored: Pointer, wide: Pointer, halves: int, dim: int, other_size: int) -> None:
     """Copy out a record's slots, the first `halves` of which are bfloat16."""
     for column in range(0, halves * dim, LANES):
@@ -126,7 +130,7 @@ def _widen_slots(stored: Pointer, wide: Pointer, halves: int, dim: int, other_si
     move_bytes(advance(wide, halves * dim), advance(stored, 2 * halves * dim + 3 & -4), other_size)
 
 
-@expanded
+@inline
 def _narrow_slots(
     stored: Pointer, wide: Pointer, halves: int, dim: int, other_size: int, noise: int
 ) -> int:
@@ -140,15 +144,15 @@ def _narrow_slots(
 
 
 @functools.cache
-def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int) -> Kernel:
-    apply_rule, add_terms = rule.apply, term_adder(fixed_dim)
+def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int, is_plain: bool) -> Kernel:
+    apply_rule = rule.apply
     load_row, store_updated, in_place = format.load, format.store_updated, format is FLOAT32
     halves, _ = rule.shape.values_of("bfloat16")
     wide_slots, other_slot_floats = rule.shape.values_of("bfloat16", "float32")
     wide_counts, other_counts = rule.shape.values_of("int64")
     is_flawed = flaw_finder(fixed_dim, fixed_dim and wide_slots * fixed_dim + other_slot_floats)
 
-    def update(step: StepPlan, groups: Groups, part: int, worker: int) -> None:
+    def update(step: StepPlan, run: Run, worker: int) -> None:
         table, settings, coefficients = step.table, step.settings, step.coefficients
         dim = fixed_dim if fixed_dim else table.dim
         records, stride = table.rows.records.data, table.rows.records.stride
@@ -159,55 +163,65 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int) -> Kern
         size = slots_offset + (2 * halves * dim + 3 & -4) + other_size
         scratch = advance(step.scratch, worker * scratch_floats(table))
         gradient = on_stack(np.float32, MAX_FIXED_DIM) if fixed_dim else scratch
-        wide_row, widened = advance(scratch, 2 * padded(dim)), advance(scratch, 3 * padded(dim))
-        step_noise, number, occurrences = noise_of_step(table), table.step + 1, groups.occurrences
-        rows, counts, one_by_one = groups.rows, groups.counts, settings.one_by_one
-        term = first = groups.starts[part]
-        last, summed = first + groups.sizes[part], groups.summed[part]
-        for group in range(first, min(first + rows_ahead(size), last)):
-            prefetch_span(records, rows[group] * stride, size, size % LINE != 0)
-        terms = terms_of(groups, part, dim, rows_ahead(size))
+        wide_row, widened = advance(scratch, padded(dim)), advance(scratch, 2 * padded(dim))
+        step_noise, number, one_by_one = noise_of_step(table), table.step + 1, settings.one_by_one
+        count, keys, rows, occurrences = run.count, run.keys, run.rows, run.occurrences
+        grads, pitch, sources, scales = run.grads, run.pitch, run.sources, run.scales
+        ahead, far_until = rows_ahead(size), 0 if run.is_cached else count
+        for i in range(min(ahead, count)):
+            prefetch_span(records, rows[i] * stride, size, size % LINE != 0)
+            if far_until:
+                prefetch_span(grads, sources[i] * pitch, dim, True)
 
+        rule_dim = known_late(dim, table.dim)
         saturated = overflowed = 0
-        for group in range(first, last):
-            coming = _fetch_ahead(records, stride, size, advance(rows, group), last - group)
-            stop, record = term + counts[group], advance(records, rows[group] * stride)
-            if rows[group] == ABSENT:  # not admitted
-                term = stop
+        for i in range(count):
+            coming = _fetch_ahead(records, stride, size, advance(rows, i), count - i)
+            if i + ahead < far_until:  # callers' arrays rarely begin a line
+                prefetch_span(grads, sources[i + ahead] * pitch, dim, True)
+            if rows[i] == ABSENT:  # not admitted
+                continue
+            record, given = advance(records, rows[i] * stride), advance(grads, sources[i] * pitch)
             row = cast(record, np.float32) if in_place else wide_row
             stored_slots = advance(record, slots_offset)
             slots = widened if halves else cast(stored_slots, np.float32)
-            visit = Visit(number, 1 if one_by_one else occurrences[group] if occurrences else 0)
-            while term < stop:
-                until = term + 1 if one_by_one else stop
-                if summed < 0:
-                    add_terms(gradient, terms, term, until, dim)
-                else:  # a hot key, whose terms all threads have added
-                    move_bytes(gradient, advance(groups.sums, summed * dim), 4 * dim)
-                term = until
-                if not in_place:
-                    for column in range(0, dim, LANES):
-                        store(row, column, padded(dim), load_row(record, column, dim))
-                if halves:
-                    _widen_slots(stored_slots, slots, halves, dim, other_size)
+            visit = Visit(number, 1 if one_by_one else occurrences[i] if occurrences else 0)
+            scale = scales[i] if scales else _ONE
+            for column in range(0, dim, LANES):
+                store(gradient, column, padded(dim), load(given, column, dim) * scale)
+            if not in_place:
+                for column in range(0, dim, LANES):
+                    store(row, column, padded(dim), load_row(record, column, dim))
+            if halves:
+                _widen_slots(stored_slots, slots, halves, dim, other_size)
 
+            if not is_plain:
                 before_rule(settings, row, gradient, dim)
-                if not apply_rule(row, gradient, dim, slots, 0, 1, coefficients, visit):
-                    fetch_add(cell(table, "failed"), 1)
+            if not apply_rule(row, gradient, rule_dim, slots, 0, 1, coefficients, visit):
+                fetch_add(cell(table, "failed"), 1)
+            if not is_plain:
                 after_rule(settings, row, dim)
 
-                _fetch_rest(coming, size)
-                if is_flawed(row, dim, slots, slot_floats):
-                    overflowed += 1
-                    table.has_overflowed, table.overflowed_key = True, groups.keys[group]
-                noise = mix(step_noise ^ groups.keys[group])
-                if not in_place:
-                    saturated += store_updated(record, row, dim, noise)
-                if halves:
-                    saturated += _narrow_slots(stored_slots, slots, halves, dim, other_size, noise)
+            _fetch_rest(coming, size)
+            if is_flawed(row, dim, slots, slot_floats):
+                overflowed += 1
+                table.has_overflowed, table.overflowed_key = True, keys[i]
+            noise = mix(step_noise ^ keys[i])
+            if not in_place:
+                saturated += store_updated(record, row, dim, noise)
+            if halves:
+                saturated += _narrow_slots(stored_slots, slots, halves, dim, other_size, noise)
         if saturated | overflowed:
             fetch_add(cell(table, "saturated"), saturated)
             fetch_add(cell(table, "overflowed"), overflowed)
 
-    variant = f"{rule.label}_{format.name}_{fixed_dim}"
+    variant = f"{rule.label}_{format.name}_{fixed_dim}_{is_plain}"
     return Kernel(update, variant=variant, sources=[rule.module, "fastemb._engine.rule"])
+
+
+@kernel
+def update_part(step: StepPlan, groups: Groups, part: int, worker: int) -> None:
+    run = new(Run)
+    for number in range(count_runs(groups, part)):
+        take_run(run, groups, part, number, worker)
+        call(step.update, step, run, worker)
