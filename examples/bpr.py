@@ -85,12 +85,16 @@ def train(
     examples = settings.epochs * len(pairs)
     rate, l2 = np.float32(settings.learning_rate), np.float32(settings.l2)
     size = max(len(pairs) // 4, 200_000)  # of a block: enough for its users and items to repeat
-    for start in range(0, examples, size):
+
+    def train_block(start: int) -> None:  # a function, so that the next block reuses its memory
         users, items, crosses = draw_examples(pairs, min(size, examples - start), start)
         has_both = known.contains(crosses)
         with model.borrow({"users": users, "items": items}) as blocks:
             users, items = blocks["users"], blocks["items"]
             loop(users.index, users.values, items.index, items.values, has_both, rate, l2)
+
+    for start in range(0, examples, size):
+        train_block(start)
 
 
 def held_out_auc(model: Collection, pairs: np.ndarray) -> float:

@@ -16,8 +16,9 @@ from fastemb._engine.state import TOTALS
 from fastemb._engine.writing.transfer import check_fit, require_trainable
 from fastemb._grouping.distinct import Grouper
 from fastemb._grouping.finite import require_bounded
+from fastemb._grouping.sums import Summer
 from fastemb._jit.rules import takes_visit
-from fastemb._records.batch import Batch
+from fastemb._records.batch import CHECKED, DISTINCT, Batch
 from fastemb._records.formats import FLOAT32
 from fastemb._records.reading import read_array, reader_by_row
 from fastemb._records.schema import COUNTERS, Records
@@ -28,7 +29,9 @@ from fastemb._tables.table import Table
 from fastemb.optim import Optimizer
 
 __all__ = [
+    "CHECKED",
     "COUNTERS",
+    "DISTINCT",
     "TOTALS",
     "Backend",
     "Engine",
@@ -37,6 +40,7 @@ __all__ = [
     "Options",
     "Read",
     "Search",
+    "Summer",
     "TableGradients",
     "count_table",
     "locked",

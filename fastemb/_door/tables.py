@@ -5,15 +5,20 @@ A `Batch` is ids that have been checked, and serves wherever ids do. `Gradients`
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from fastemb._checks import Float32s, Int64s, check_choice
-from fastemb._engine.backend import InProcess
-from fastemb._grouping.distinct import Distinct, Grouper, Sums
+from fastemb._engine.backend import InProcess, Read
+from fastemb._grouping.distinct import Distinct, Grouper
 from fastemb._grouping.finite import is_bounded
+from fastemb._grouping.norms import norm_of
+from fastemb._grouping.sums import Summer, Sums
 from fastemb._memory.buffers import Buffers
 from fastemb._records.batch import Batch, Gradients
-from fastemb._tables.inputs import MISSING, as_batch, as_gradients, check_out
+from fastemb._tables.inputs import MISSING, as_batch, as_gradients
 from fastemb._tables.table import Table
 
 __all__ = [
@@ -25,24 +30,28 @@ __all__ = [
     "as_batch",
     "as_gradients",
     "is_bounded",
+    "norm_of",
 ]
 
-_grouper = Grouper()
+_grouper, _summer, _results = Grouper(), Summer(), Buffers()
 
 
-def look_up(
-    reads: Sequence[tuple[Table, Any, Float32s | None]], missing: str = "init"
-) -> list[Float32s]:
-    """Look up each (table, ids, out) in one call. An `out` may be columns of a wider matrix."""
-    checked = []
-    for table, ids, out in reads:
-        batch, pitch = as_batch("ids", ids), table.dim
-        if out is not None:
-            pitch = check_out(out, (*batch.shape, pitch), may_be_slice=True)
-        checked.append((table._backend, batch, out, pitch))
-    return (
-        checked[0][0].look_up(checked, check_choice("missing", missing, MISSING)) if checked else []
-    )
+def look_up(reads: Sequence[tuple[Table, Any]], missing: str = "init") -> list[Float32s]:
+    """Look up each (table, ids) in one call."""
+    return _look_up([(t._backend, as_batch("ids", ids), None, t.dim) for t, ids in reads], missing)
+
+
+def look_up_side_by_side(reads: Sequence[tuple[Table, Batch]], missing: str = "init") -> Float32s:
+    """The same for batches of one length, whose results become the columns of one matrix."""
+    (shape,), ends = {batch.shape for _, batch in reads}, [0, *accumulate(t.dim for t, _ in reads)]
+    out = _results.empty((*shape, ends[-1]), np.float32)
+    placed = zip(reads, ends, ends[1:], strict=False)
+    _look_up([(t._backend, ids, out[..., a:b], ends[-1]) for (t, ids), a, b in placed], missing)
+    return out
+
+
+def _look_up(reads: list[Read], missing: str) -> list[Float32s]:
+    return reads[0][0].look_up(reads, check_choice("missing", missing, MISSING)) if reads else []
 
 
 def take_step(steps: Sequence[tuple[Table, Sequence[Gradients], float | None]]) -> None:
@@ -86,25 +95,13 @@ def distinct(keys: Int64s) -> Distinct:
     return _grouper.distinct(keys)
 
 
-def sum_by_key(parts: Sequence[Gradients], dim: int) -> Sums:
-    """Join `parts` in order and sum them, to the same bits as a step does."""
-    return _grouper.sum_by_key(parts, dim)
+def sum_by_key(tables: Sequence[tuple[Sequence[Gradients], int]]) -> list[Sums]:
+    """For each (parts, dim), join the parts in order and sum them, to a step's bits."""
+    return _summer.sum_by_key(tables)
 
 
 def merge_sums(terms: Sequence[Sums], dim: int) -> Sums:
     """Add gradients in the order of `terms`, and their occurrences."""
-    return terms[0] if len(terms) == 1 else sum_by_key([*map(_unchecked, terms)], dim)
-
-
-def gradients_of_sums(sums: Sums, table: Table) -> Gradients:
-    """Return what a step of `table` takes."""
-    gradients = _unchecked(sums)
-    if table.check_finite and not is_bounded(gradients):
-        gradients.occurrences = None  # which makes the engine look, and refuse
-    return gradients
-
-
-def _unchecked(sums: Sums) -> Gradients:
-    """The engine takes gradients that come with occurrences as already checked."""
-    batch = Batch(sums.keys, sums.keys.shape)
-    return Gradients("grads", batch, sums.grads, sums.grads.shape[1], sums.occurrences)
+    if len(terms) == 1:
+        return terms[0]
+    return sum_by_key([([term.as_gradients() for term in terms], dim)])[0]

@@ -11,7 +11,7 @@ from fastemb._engine.state import StepPlan
 from fastemb._engine.stepping import idle_rows, limits
 from fastemb._engine.stepping.lent_rows import store_kernel
 from fastemb._engine.stepping.update import update_kernel, update_part
-from fastemb._grouping.sums import link_grouping
+from fastemb._grouping.runs import link_grouping
 from fastemb._index import eviction
 from fastemb._records.widths import width_for
 from fastemb._records.writing import create_kernel

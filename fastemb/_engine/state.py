@@ -8,7 +8,7 @@ from fastemb._engine.names import Naming
 from fastemb._engine.section import KeyList, Section
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.parts import Parts
-from fastemb._grouping.sums import Run
+from fastemb._grouping.runs import Run
 from fastemb._jit import BytePtr, Crew, FloatPtr, Int64Ptr, Struct, Task, inline, struct
 from fastemb._keys.mixing import mix
 from fastemb._memory.workspace import Workspace

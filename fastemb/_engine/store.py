@@ -22,7 +22,7 @@ from fastemb._grouping.distinct import Grouper, check_batch_size
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.joining import Joined
 from fastemb._grouping.parts import Parts
-from fastemb._grouping.sums import Run
+from fastemb._grouping.runs import Run
 from fastemb._index.changes import net_effect
 from fastemb._index.eviction import Order
 from fastemb._jit import Action, at_once

@@ -1,27 +1,16 @@
-"""Group a batch outside any step: its distinct keys, or the sums of its gradients by key."""
+"""Number a batch's distinct keys, outside any step."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastemb._checks import Float32s, Int64s
+from fastemb._checks import Int64s
 from fastemb._grouping.few_keys import FEW, number_few_keys
-from fastemb._grouping.groups import Groups, group
 from fastemb._grouping.joining import Joined, join
 from fastemb._grouping.parts import FIRSTS, TALLIES, Parts, cut_batch, deal, find_repeats, list_of
-from fastemb._grouping.sums import (
-    Run,
-    copy_gradient,
-    count_runs,
-    link_grouping,
-    prepare_sums,
-    take_run,
-)
 from fastemb._jit import (
     BytePtr,
     Crew,
-    FloatPtr,
     Int32Ptr,
     Int64Ptr,
     Kernel,
@@ -29,30 +18,23 @@ from fastemb._jit import (
     Task,
     advance,
     kernel,
-    move_bytes,
-    new,
+    prefetch,
     share,
     struct,
     threads_for,
-    work_of,
 )
-from fastemb._jit.cpu import FLUSHING_MODE, set_float_mode
 from fastemb._memory.buffers import Buffers
-from fastemb._memory.workspace import Workspace, is_short, take_int32s, take_int64s
-from fastemb._records.batch import MAX_BATCH, Gradients, bare_feature
+from fastemb._memory.workspace import Workspace, take_int32s, take_int64s
+from fastemb._records.batch import MAX_BATCH, bare_feature
 from fastemb._records.reading import Finder, keys_are_rows
+
+_AHEAD = 32
 
 
 class Distinct(NamedTuple):
     keys: Int64s  # in order of first occurrence
     counts: Int64s
     places: np.ndarray  # int32: each given key's place in `keys`
-
-
-class Sums(NamedTuple):
-    keys: Int64s  # distinct, in no order
-    grads: Float32s
-    occurrences: Int64s
 
 
 def check_batch_size(count: int) -> None:
@@ -64,8 +46,8 @@ def check_batch_size(count: int) -> None:
 class _Numbering(Struct):
     parts: Parts
     finder: Finder
-    links: Int32Ptr  # for each entry: its key's first entry, or in that one, minus the key's count
-    numbers: Int32Ptr  # for each first entry: its key's place in `keys`
+    # For each entry: its key's first entry. That one has minus the key's count, and then its place.
+    links: Int32Ptr
     firsts_before: Int64Ptr  # each chunk
     keys: Int64Ptr
     counts: Int64Ptr
@@ -92,12 +74,13 @@ def _link_entries(task: Task, numbering: _Numbering) -> None:
 def _number_chunks(task: Task, numbering: _Numbering, count: int, phase: int) -> None:
     """Count each chunk's first occurrences; then number them; then number the repeats."""
     chunks, entry_of, given = numbering.parts.chunks, numbering.parts.ranks, numbering.finder.keys
-    links, numbers, index = numbering.links, numbering.numbers, numbering.index
+    links, index = numbering.links, numbering.index
     for chunk in range(task.first, task.last):
         first, last = count * chunk // chunks, count * (chunk + 1) // chunks
         if phase == 0:
             positions, found = advance(numbering.finder.rows, first), 0
             for i in range(first, last):
+                prefetch(links, entry_of[min(i + _AHEAD, last - 1)])
                 link = links[entry_of[i]]
                 index[i], positions[found] = entry_of[i] if link < 0 else link, i
                 found += link < 0
@@ -105,13 +88,16 @@ def _number_chunks(task: Task, numbering: _Numbering, count: int, phase: int) ->
         elif phase == 1:
             positions = advance(numbering.finder.rows, first)
             before = numbering.firsts_before[chunk]
-            for number in range(before, numbering.firsts_before[chunk + 1]):
-                i = positions[number - before]
-                numbering.keys[number], numbering.counts[number] = given[i], -links[index[i]]
-                numbers[index[i]] = number
+            found = numbering.firsts_before[chunk + 1] - before
+            keys, counts = advance(numbering.keys, before), advance(numbering.counts, before)
+            for j in range(found):
+                prefetch(links, index[positions[min(j + _AHEAD, found - 1)]])
+                entry = index[positions[j]]
+                keys[j], counts[j], links[entry] = given[positions[j]], -links[entry], before + j
         else:
             for i in range(first, last):
-                index[i] = numbers[index[i]]
+                prefetch(links, index[min(i + _AHEAD, last - 1)])
+                index[i] = links[index[i]]
 
 
 @kernel
@@ -122,7 +108,6 @@ def _find_distinct(
     if not join(crew, joined, features, finder, workspace, 0):
         return -1
     numbering.links = take_int32s(workspace, joined.count)
-    numbering.numbers = take_int32s(workspace, joined.count)
     numbering.firsts_before = before = take_int64s(workspace, 8 * crew.helpers + 9)
     if not deal(crew, parts, joined, finder, workspace):
         return -1
@@ -134,56 +119,6 @@ def _find_distinct(
     for phase in range(1, 3):
         share(crew, _number_chunks, parts.chunks, 1, numbering, joined.count, phase)
     return before[parts.chunks]
-
-
-@struct
-class _Totals(Struct):
-    groups: Groups
-    before: Int64Ptr  # the groups before each part
-    keys: Int64Ptr
-    occurrences: Int64Ptr
-    grads: FloatPtr
-
-
-@kernel
-def _sum_parts(task: Task, totals: _Totals) -> None:
-    groups, run = totals.groups, new(Run)
-    dim = groups.joined.dim
-    for part in range(task.first, task.last):
-        place = totals.before[part]
-        for number in range(count_runs(groups, part)):
-            take_run(run, groups, part, number, task.worker)
-            move_bytes(advance(totals.keys, place), run.keys, 8 * run.count)
-            move_bytes(advance(totals.occurrences, place), run.occurrences, 8 * run.count)
-            for i in range(run.count):
-                copy_gradient(advance(totals.grads, (place + i) * dim), run, i, dim)
-            place += run.count
-
-
-@kernel
-def _sum_by_key(
-    crew: Crew,
-    totals: _Totals,
-    features: BytePtr,
-    parts: Parts,
-    finder: Finder,
-    workspace: Workspace,
-) -> int:
-    groups, workspace.used = totals.groups, 0
-    if not join(crew, groups.joined, features, finder, workspace, 0):
-        return -1
-    if not group(crew, groups, parts, finder, workspace):
-        return -1
-    prepare_sums(crew, groups, workspace)
-    totals.before = before = take_int64s(workspace, groups.parts + 1)
-    if is_short(workspace):
-        return -1
-    before[0] = 0
-    for part in range(groups.parts):
-        before[part + 1] = before[part] + groups.sizes[part]
-    set_float_mode(FLUSHING_MODE)  # as in a step
-    share(crew, _sum_parts, groups.parts, 2, totals)
-    return before[groups.parts]
 
 
 class _Scratch:
@@ -229,19 +164,6 @@ class Grouper:
         self._last_had_few = size <= FEW
         self._keep(scratch)
         return Distinct(found[0, :size], found[1, :size], index)
-
-    def sum_by_key(self, parts: Sequence[Gradients], dim: int) -> Sums:
-        """Join `parts` in order and sum them, to the same bits as a step does."""
-        count, empty = sum(part.batch.keys.size for part in parts), self.buffers.empty
-        scratch, found = self._scratch_for(count), empty((2, count), np.int64)
-        grads, groups = empty((count, dim), np.float32), Groups(joined=Joined(dim=dim))
-        link_grouping(groups, scratch.parts, count)
-        totals = _Totals(groups=groups, keys=found[0], occurrences=found[1], grads=grads)
-        features = np.frombuffer(b"".join(part.packed(0, len(parts)) for part in parts), np.uint8)
-        arguments = (totals, features, scratch.parts, scratch.finder_for(count))
-        size = self._run(scratch, _sum_by_key, work_of(count, dim), *arguments) if parts else 0
-        self._keep(scratch)
-        return Sums(found[0, :size], grads[:size], found[1, :size])
 
     def _scratch_for(self, count: int) -> _Scratch:
         check_batch_size(count)

@@ -45,6 +45,8 @@ from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int
 from fastemb._records.reading import Finder
 from fastemb._records.schema import ABSENT
 
+_GROUPED_PART = 1024  # keys that came distinct
+
 SUM_BLOCK = 256
 """A key's gradients are added in batch order within blocks of so many of its own, and then the
 blocks in order. That depends on nothing else in the batch, and lets threads share a key."""
@@ -73,7 +75,7 @@ class Groups(Struct):
     targets: Int32Ptr  # for each term: its block's row of the sums, or if one by one, its group
     blocks: Int32Ptr  # for each group with terms, and for one after: the row of its first block
     group_hot_part: Callable[["Groups", Parts, int], None]
-    # These are for `sums`.
+    # These are for `runs`.
     add_terms: Callable[["Groups", int, int, FloatPtr], None]
     share_hot_keys: Callable[[Crew, "Groups", Workspace], None]
     buffers: FloatPtr
@@ -167,21 +169,46 @@ def _group_parts(task: Task, groups: Groups, parts: Parts) -> None:
 
 
 @inline
+def _take_parts(groups: Groups, count: int, workspace: Workspace) -> None:
+    groups.parts, groups.sizes = count, take_int64s(workspace, count)
+    groups.singles, groups.summed = take_int64s(workspace, count), take_int64s(workspace, count)
+
+
+@inline
+def _take_as_grouped(groups: Groups, workspace: Workspace) -> bool:
+    count, sources, rows = groups.joined.count, groups.sources, groups.rows
+    _take_parts(groups, 1 + count // _GROUPED_PART, workspace)
+    groups.starts = take_int64s(workspace, groups.parts + 1)
+    if is_short(workspace):
+        return False
+    groups.occurrences, groups.starts[0], absent = groups.joined.occurrences, 0, 0
+    for part in range(groups.parts):
+        groups.starts[part + 1] = stop = count * (part + 1) // groups.parts
+        groups.sizes[part] = groups.singles[part] = stop - groups.starts[part]
+        groups.summed[part] = -1
+    for i in range(count):
+        sources[i] = i
+        absent += rows[i] == ABSENT
+    groups.absent = absent
+    return True
+
+
+@inline
 def group(crew: Crew, groups: Groups, parts: Parts, finder: Finder, workspace: Workspace) -> bool:
     """Group the batch in ``groups.joined``, and return whether there was room for it."""
     joined, count = groups.joined, groups.joined.count
     groups.keys, groups.rows, groups.absent = finder.keys, finder.rows, 0
-    groups.occurrences = take_int64s(workspace, count)
-    groups.sources, groups.targets = take_int32s(workspace, count), take_int32s(workspace, count)
-    groups.blocks = take_int32s(workspace, count)
+    groups.sources = take_int32s(workspace, count)
     groups.scales = take_floats(workspace, count) if joined.scales else null(np.float32)
+    if joined.is_distinct:
+        return _take_as_grouped(groups, workspace)
+    groups.occurrences = take_int64s(workspace, count)
+    groups.targets, groups.blocks = take_int32s(workspace, count), take_int32s(workspace, count)
     if not deal(crew, parts, joined, finder, workspace):
         return False
-    groups.parts, groups.starts = parts.count, parts.starts
-    groups.sizes = take_int64s(workspace, parts.count)
-    groups.singles = take_int64s(workspace, parts.count)
-    groups.summed = take_int64s(workspace, parts.count)
+    _take_parts(groups, parts.count, workspace)
     if is_short(workspace):
         return False
+    groups.starts = parts.starts
     share(crew, _group_parts, parts.count, 2, groups, parts)
     return True

@@ -23,7 +23,7 @@ from fastemb._jit import (
     struct,
 )
 from fastemb._memory.workspace import Workspace, is_short, take_floats, take_int32s, take_int64s
-from fastemb._records.batch import Feature
+from fastemb._records.batch import CHECKED, DISTINCT, Feature
 from fastemb._records.reading import Finder
 
 
@@ -39,6 +39,7 @@ class Joined(Struct):
     sources: Int32Ptr  # each position's row of `grads`; null if that is the position itself
     scales: FloatPtr  # null if all are 1
     occurrences: Int64Ptr  # for each row of `grads`; null if all are 1
+    is_distinct: bool  # then there are occurrences, and neither sources nor scales
     has_bad_gradient: int
 
 
@@ -98,6 +99,7 @@ def join(
         has_scales |= bool(feature.scales)
         has_occurrences |= bool(feature.occurrences)
     joined.count, joined.gradient_rows, joined.has_bad_gradient = count, rows, 0
+    joined.is_distinct = head.siblings == 1 and (head.flags & DISTINCT) != 0
     joined.grads, joined.pitch = head.values, head.pitch
     joined.scales, joined.occurrences = head.scales, head.occurrences
     joined.sources = take_int32s(workspace, count) if has_bags else null(np.int32)
@@ -117,7 +119,7 @@ def join(
         if has_bags or head.siblings > 1:
             grain = 1 + GRAIN * own_rows // (feature.count + 1)
             share(crew, _spread, own_rows, grain, joined, feature, position, first_row)
-        if check and not feature.occurrences:  # sums, whose terms have been checked
+        if check and not feature.flags & CHECKED:
             check_gradients(crew, feature, dim, cell(joined, "has_bad_gradient"))
         position += feature.count
         first_row += own_rows

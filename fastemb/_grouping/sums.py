@@ -1,215 +1,232 @@
-"""Hand out a part's gradients as *runs*, which one flat loop can apply.
+"""Sum gradients by key outside any step, to the same bits as a step does, and measure the sums.
 
-The first run has the keys that came once. The second has the others, whose terms are added, just
-before, in a buffer that stays in the cache. Terms that go one by one make runs of their own.
+A step that is given such sums does not group them again.
 """
 
-import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fastemb._checks import MAX_INT64
-from fastemb._grouping.groups import SUM_BLOCK, Groups, group_hot_part
-from fastemb._grouping.parts import Parts, cut_batch
+from fastemb._checks import Float32s, Int64s
+from fastemb._grouping.distinct import check_batch_size
+from fastemb._grouping.groups import Groups, group
+from fastemb._grouping.joining import Joined, join
+from fastemb._grouping.parts import Parts
+from fastemb._grouping.runs import Run, count_runs, link_grouping, prepare_sums, take_run
 from fastemb._jit import (
+    BytePtr,
     Crew,
     FloatPtr,
-    Int32Ptr,
     Int64Ptr,
-    Kernel,
-    Pointer,
     Struct,
     Task,
     advance,
-    call,
-    cast,
-    inline,
     kernel,
-    null,
+    most_work_alone,
+    move_bytes,
+    new,
     prefetch_span,
     share,
     struct,
+    struct_at,
+    threads_for,
+    work_of,
 )
 from fastemb._jit.cpu import FLUSHING_MODE, IEEE_MODE, set_float_mode
-from fastemb._jit.lanes import LANES, fill, load, store
-from fastemb._memory.workspace import Workspace, is_short, take_floats
+from fastemb._jit.lanes import LANES, load, store
+from fastemb._memory.buffers import Buffers
+from fastemb._memory.workspace import Workspace, is_short, take_int64s
+from fastemb._records.batch import DISTINCT, FEATURE_SIZE, Batch, Gradients
+from fastemb._records.reading import Finder, keys_are_rows
 from fastemb._records.schema import rows_ahead
 from fastemb._records.widths import width_for
 
-_CACHED_FLOATS = 1 << 17  # so few gradients are in the cache without a prefetch
-_TERMS_A_RUN = 256
+_FIRST_FEATURE, _FIRST_ROW, _SIZE = range(_JOB_WORDS := 3)
+_MOST_KEPT = 256 << 20  # bytes
 _ONE = np.float32(1)
 
 
-@struct
-class Run(Struct):
-    """Key `i` has the gradient in row ``sources[i]`` of `grads`, times ``scales[i]``."""
+class Sums(NamedTuple):
+    keys: Int64s  # distinct, in no order
+    grads: Float32s
+    occurrences: Int64s
 
-    count: int
-    keys: Int64Ptr
-    rows: Int64Ptr
+    def as_gradients(self) -> Gradients:
+        batch = Batch(self.keys, self.keys.shape)
+        return Gradients(
+            "grads", batch, self.grads, self.grads.shape[1], self.occurrences, DISTINCT
+        )
+
+
+@struct
+class _Scratch(Struct):
+    """Serves one table at a time."""
+
+    groups: Groups
+    parts: Parts
+    finder: Finder
+    workspace: Workspace
+    before: Int64Ptr  # the groups before each part
+    keys: Int64Ptr  # this and those below are the table's results
     occurrences: Int64Ptr
     grads: FloatPtr
-    pitch: int
-    sources: Int32Ptr
-    scales: FloatPtr  # null if all are 1
-    is_cached: bool  # the gradients need no prefetch
 
+    def __init__(self, dim: int, keys: int) -> None:
+        finder = Finder(kernel=keys_are_rows)  # with no table, any numbers do
+        groups = Groups(joined=Joined(dim=dim))
+        super().__init__(groups=groups, parts=Parts(), finder=finder, workspace=Workspace())
+        finder.link()
+        link_grouping(groups, self.parts, keys)
 
-@inline
-def padded(dim: int) -> int:
-    return dim + LANES - 1 & -LANES
-
-
-@inline
-def copy_gradient(out: Pointer, run: Run, i: int, dim: int) -> None:
-    if not run.is_cached:
-        ahead = min(i + rows_ahead(4 * dim), run.count - 1)
-        prefetch_span(run.grads, run.sources[ahead] * run.pitch, dim, True)
-    gradient = advance(run.grads, run.sources[i] * run.pitch)
-    scale = run.scales[i] if run.scales else _ONE
-    for column in range(0, dim, LANES):
-        store(out, column, dim, load(gradient, column, dim) * scale)
-
-
-@functools.cache
-def term_adder(fixed_dim: int) -> Kernel:
-    def add_terms(groups: Groups, first: int, last: int, sums: FloatPtr) -> None:
-        """Add each term to its block, whose row of `sums` is `padded`."""
-        joined, sources, scales, targets = (
-            groups.joined,
-            groups.sources,
-            groups.scales,
-            groups.targets,
-        )
-        grads, pitch, dim = joined.grads, joined.pitch, fixed_dim if fixed_dim else joined.dim
-        ahead, span = rows_ahead(4 * dim), padded(dim)
-        far_until = first if joined.gradient_rows * dim <= _CACHED_FLOATS else last
-        for i in range(first, min(first + ahead, far_until)):
-            prefetch_span(grads, sources[i] * pitch, dim, True)  # they rarely begin a line
-        for i in range(first, last):
-            if i + ahead < far_until:
-                prefetch_span(grads, sources[i + ahead] * pitch, dim, True)
-            term, total = advance(grads, sources[i] * pitch), advance(sums, targets[i] * span)
-            scale = scales[i] if scales else _ONE
-            for column in range(0, dim, LANES):
-                store(
-                    total, column, span, load(total, column, span) + load(term, column, dim) * scale
-                )
-
-    return Kernel(add_terms, variant=str(fixed_dim))
-
-
-@inline
-def _clear(sums: Pointer, floats: int) -> None:
-    for column in range(0, floats, LANES):
-        store(sums, column, column + LANES, fill(-0.0))  # the one value that changes no other
+    def grow(self, keys: int) -> None:
+        if keys > self.finder.capacity:
+            self.finder.make_room(keys + keys // 8)
+        self.workspace.grow(keys)
 
 
 @kernel
-def _add_blocks(blocks: FloatPtr, count: int, span: int) -> None:
-    for column in range(0, span, LANES):
-        total = fill(-0.0)
-        for block in range(count):
-            total = total + load(advance(blocks, block * span), column, column + LANES)
-        store(blocks, column, column + LANES, total)
-
-
-@kernel
-def _sum_hot_blocks(task: Task, groups: Groups, part: int, sums: FloatPtr) -> None:
-    start, span = groups.starts[part], padded(groups.joined.dim)
-    _clear(advance(sums, task.first * span), (task.last - task.first) * span)
-    last = min(start + task.last * SUM_BLOCK, groups.starts[part + 1])
-    call(groups.add_terms, groups, start + task.first * SUM_BLOCK, last, sums)
-
-
-@inline
-def _blocks_in(groups: Groups, part: int) -> int:
-    has_terms = groups.sizes[part] > groups.singles[part]
-    return groups.blocks[groups.starts[part] + groups.sizes[part]] if has_terms else 0
-
-
-@kernel
-def share_hot_keys(crew: Crew, groups: Groups, workspace: Workspace) -> None:
-    """Sum on all threads each hot key that is too much for one."""
-    span = padded(groups.joined.dim)
-    too_many, used = max(1, groups.joined.count // (4 * (crew.helpers + 1) * SUM_BLOCK)), 0
-    for part in range(1, groups.parts, 2):
-        if _blocks_in(groups, part) > too_many:
-            groups.summed[part] = used
-            used += _blocks_in(groups, part)
-    groups.sums = take_floats(workspace, used * span)
-    set_float_mode(FLUSHING_MODE)
-    for part in range(1, groups.parts, 2):
-        if groups.summed[part] >= 0 and not is_short(workspace):
-            blocks, sums = (
-                _blocks_in(groups, part),
-                advance(groups.sums, groups.summed[part] * span),
+def _sum_parts(task: Task, scratch: _Scratch) -> None:
+    groups, run = scratch.groups, new(Run)
+    dim = groups.joined.dim
+    ahead = rows_ahead(4 * dim)
+    for part in range(task.first, task.last):
+        place = scratch.before[part]
+        for number in range(count_runs(groups, part)):
+            take_run(run, groups, part, number, task.worker)
+            count, grads, pitch, sources, scales = (
+                run.count,
+                run.grads,
+                run.pitch,
+                run.sources,
+                run.scales,
             )
-            share(crew, _sum_hot_blocks, blocks, 1 + 64 // span, groups, part, sums)
-            _add_blocks(sums, blocks, span)
-    set_float_mode(IEEE_MODE)
-
-
-@inline
-def prepare_sums(crew: Crew, groups: Groups, workspace: Workspace) -> None:
-    """Call between grouping and `take_run`, and then see whether the workspace is short."""
-    if groups.parts > 1 and crew.helpers and not groups.one_by_one:
-        call(groups.share_hot_keys, crew, groups, workspace)
-    most = 0
-    for part in range(groups.parts):
-        most = max(most, _blocks_in(groups, part) if groups.summed[part] < 0 else 0)
-    floats = 4 * _TERMS_A_RUN if groups.one_by_one else most * padded(groups.joined.dim)
-    groups.buffer_size = floats + LANES  # against false sharing
-    groups.buffers = take_floats(workspace, (crew.helpers + 1) * groups.buffer_size)
-
-
-def link_grouping(groups: Groups, parts: Parts, keys: int) -> None:
-    """Link what a batch of so many keys calls, up to the size that `width_for` gives."""
-    width, limit = width_for(keys, groups.joined.dim)
-    groups.add_terms = term_adder(width)
-    if limit == MAX_INT64:  # a small batch is one part
-        groups.set(group_hot_part=group_hot_part, share_hot_keys=share_hot_keys)
-        parts.cut = cut_batch
-
-
-@inline
-def count_runs(groups: Groups, part: int) -> int:
-    terms = groups.starts[part + 1] - groups.starts[part] - groups.singles[part]
-    return 1 + (-(-terms // _TERMS_A_RUN) if groups.one_by_one else int(terms > 0))
+            move_bytes(advance(scratch.keys, place), run.keys, 8 * count)
+            move_bytes(advance(scratch.occurrences, place), run.occurrences, 8 * count)
+            out = advance(scratch.grads, place * dim)
+            for i in range(count):
+                prefetch_span(grads, sources[min(i + ahead, count - 1)] * pitch, dim, True)
+                given, scale = advance(grads, sources[i] * pitch), scales[i] if scales else _ONE
+                for column in range(0, dim, LANES):
+                    store(advance(out, i * dim), column, dim, load(given, column, dim) * scale)
+            place += count
 
 
 @kernel
-def take_run(run: Run, groups: Groups, part: int, number: int, worker: int) -> None:
-    """Fill `run`, which holds until this thread takes another."""
-    joined, first, stop = groups.joined, groups.starts[part], groups.starts[part + 1]
-    last, terms = first + groups.sizes[part], first + groups.singles[part]
-    buffer = advance(groups.buffers, worker * groups.buffer_size)
-    if number:
-        first = terms + (number - 1) * _TERMS_A_RUN
-    run.keys, run.rows = advance(groups.keys, first), advance(groups.rows, first)
-    run.occurrences = advance(groups.occurrences, first)
-    run.count, run.sources = terms - first, advance(groups.sources, first)
-    run.scales = advance(groups.scales, first) if groups.scales else null(np.float32)
-    run.grads, run.pitch = joined.grads, joined.pitch
-    run.is_cached = joined.gradient_rows * joined.dim <= _CACHED_FLOATS
-    if number and groups.one_by_one:
-        run.count, run.keys = min(_TERMS_A_RUN, stop - first), cast(buffer, np.int64)
-        run.rows = advance(run.keys, _TERMS_A_RUN)
-        for i in range(run.count):
-            group = groups.targets[first + i]
-            run.keys[i], run.rows[i] = groups.keys[group], groups.rows[group]
-    elif number:
-        span, blocks = padded(joined.dim), groups.blocks
-        run.count, run.sources, run.scales = last - first, advance(blocks, first), null(np.float32)
-        run.grads, run.pitch, run.is_cached = buffer, span, True
-        if groups.summed[part] >= 0:
-            run.grads = advance(groups.sums, groups.summed[part] * span)
-            return
-        _clear(buffer, blocks[last] * span)
-        call(groups.add_terms, groups, terms, stop, buffer)
-        for group in range(first, last):
-            if blocks[group + 1] > blocks[group] + 1:
-                _add_blocks(
-                    advance(buffer, blocks[group] * span), blocks[group + 1] - blocks[group], span
+def _sum_table(crew: Crew, scratch: _Scratch, features: BytePtr) -> int:
+    """Return the number of distinct keys, or -1 if the scratch is short."""
+    groups, finder, workspace = scratch.groups, scratch.finder, scratch.workspace
+    workspace.used = 0
+    if not join(crew, groups.joined, features, finder, workspace, 0):
+        return -1
+    if not group(crew, groups, scratch.parts, finder, workspace):
+        return -1
+    prepare_sums(crew, groups, workspace)
+    scratch.before = before = take_int64s(workspace, groups.parts + 1)
+    if is_short(workspace):
+        return -1
+    before[0] = 0
+    for part in range(groups.parts):
+        before[part + 1] = before[part] + groups.sizes[part]
+    set_float_mode(FLUSHING_MODE)  # as in a step
+    share(crew, _sum_parts, groups.parts, 2, scratch)
+    set_float_mode(IEEE_MODE)
+    return before[groups.parts]
+
+
+@kernel
+def _do_jobs(
+    task: Task,
+    crew: Crew,
+    scratches: Int64Ptr,
+    features: BytePtr,
+    jobs: Int64Ptr,
+    found: Int64Ptr,
+    grads: FloatPtr,
+) -> None:
+    """`found` has room for each job's keys, and after them for their occurrences."""
+    scratch = struct_at(scratches[task.worker], _Scratch)
+    for number in range(task.first, task.last):
+        job = advance(jobs, number * _JOB_WORDS)
+        first, room = job[_FIRST_ROW], job[_JOB_WORDS + _FIRST_ROW] - job[_FIRST_ROW]
+        scratch.keys, scratch.occurrences = (
+            advance(found, 2 * first),
+            advance(found, 2 * first + room),
+        )
+        scratch.grads = advance(grads, first * scratch.groups.joined.dim)
+        if job[_SIZE] < 0:
+            job[_SIZE] = _sum_table(
+                crew, scratch, advance(features, job[_FIRST_FEATURE] * FEATURE_SIZE)
+            )
+
+
+@kernel
+def _sum_tables(
+    crew: Crew,
+    count: int,
+    scratches: Int64Ptr,
+    features: BytePtr,
+    jobs: Int64Ptr,
+    found: Int64Ptr,
+    grads: FloatPtr,
+) -> None:
+    """The threads share one table, or take whole ones of several."""
+    across, within = (crew, new(Crew)) if count > 1 else (new(Crew), crew)
+    share(across, _do_jobs, count, 1, within, scratches, features, jobs, found, grads)
+
+
+class Summer:
+    """Keeps the memory of one call for the next. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._buffers = Buffers()
+        self._idle: dict[tuple[int, int], list[_Scratch]] = {}  # by dim, and the kernels' width
+
+    def sum_by_key(self, tables: Sequence[tuple[Sequence[Gradients], int]]) -> list[Sums]:
+        """For each (parts, dim), join the parts in order and sum them."""
+        counts = [sum(part.batch.size for part in parts) for parts, _ in tables]
+        works = [work_of(count, dim) for count, (_, dim) in zip(counts, tables, strict=True)]
+        most_work = most_work_alone(sum(works), threads_for(sum(works)))
+        calls: dict[tuple[int, int], list[int]] = {}
+        sums = {}
+        for number, (parts, dim) in enumerate(tables):
+            check_batch_size(counts[number])
+            if parts:
+                calls.setdefault((dim, number if works[number] > most_work else -1), []).append(
+                    number
                 )
+            else:
+                sums[number] = Sums(
+                    np.empty(0, np.int64), np.empty((0, dim), np.float32), np.empty(0, np.int64)
+                )
+        for (dim, _), numbers in calls.items():
+            own = self._sum([tables[n][0] for n in numbers], [counts[n] for n in numbers], dim)
+            sums.update(zip(numbers, own, strict=True))
+        return [sums[number] for number in range(len(tables))]
+
+    def _sum(self, tables: list[Sequence[Gradients]], counts: list[int], dim: int) -> list[Sums]:
+        total, most = sum(counts), max(counts)
+        threads, kind = threads_for(work_of(total, dim)), (dim, width_for(most, dim)[0])
+        scratches = self._idle.pop(kind, [])
+        while len(scratches) < (threads if len(tables) > 1 else 1):
+            scratches.append(_Scratch(dim, most))
+        addresses = np.array([scratch.address for scratch in scratches])
+        packed = b"".join([part.packed(0, len(parts)) for parts in tables for part in parts])
+        jobs = np.full((len(tables) + 1, _JOB_WORDS), -1)
+        jobs[:, _FIRST_FEATURE] = np.cumsum([0, *map(len, tables)])
+        jobs[:, _FIRST_ROW] = np.cumsum([0, *counts])
+        found = self._buffers.empty((2 * total,), np.int64)
+        grads = self._buffers.empty((total, dim), np.float32)
+        arguments = addresses, np.frombuffer(packed, np.uint8), jobs, found, grads
+        while True:
+            _sum_tables(threads, len(tables), *arguments)
+            if jobs[:-1, _SIZE].min() >= 0:
+                break
+            for scratch in scratches:
+                scratch.grow(most)
+        if sum(scratch.workspace.used for scratch in scratches) <= _MOST_KEPT:
+            self._idle[kind] = scratches
+        return [
+            Sums(found[2 * row :][:size], grads[row : row + size], found[2 * row + room :][:size])
+            for (_, row, size), room in zip(jobs.tolist(), counts, strict=False)
+        ]

@@ -43,7 +43,7 @@ from fastemb._jit.structs import (
     struct,
     struct_at,
 )
-from fastemb._jit.threads import threads_for, work_of
+from fastemb._jit.threads import most_work_alone, threads_for, work_of
 
 __all__ = [
     "GRAIN",
@@ -79,6 +79,7 @@ __all__ = [
     "item",
     "kernel",
     "limited",
+    "most_work_alone",
     "move_bytes",
     "new",
     "null",

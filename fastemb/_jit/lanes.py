@@ -182,6 +182,17 @@ def add_lanes(_: Any, lanes: Any) -> Any:
     return types.float32(_FLOATS), generate
 
 
+@intrinsic
+def least_lane(_: Any, lanes: Any) -> Any:
+    """Return the least of some integer lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        least = call_llvm(builder, f"llvm.vector.reduce.umin.v{LANES}i32", _INT32, arguments[0])
+        return builder.zext(least, WORD)
+
+    return types.int64(_BITS), generate
+
+
 def _access(context: Any, builder: Any, kind: Any, operands: Any, value: Any = None) -> Any:
     """Emit a load or, given `value`, a store that touches nothing at or past the width."""
     (pointer, column, width), element = operands[:3], context.get_value_type(kind.dtype)

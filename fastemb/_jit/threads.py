@@ -16,12 +16,14 @@ from pathlib import Path
 import numba
 
 from fastemb._jit.crew import member, parallel_loop, pool
+from fastemb._jit.inlining import inline
 from fastemb._jit.internals import thread_count
 from fastemb._jit.sheltering import on_another_thread
 
 # The least work, in cache lines touched, that repays waking each layer's threads.
 _PARALLEL_WORK = {"omp": 6_000, "tbb": 12_000, "workqueue": 100_000}
 LEAST_PARALLEL_WORK = min(_PARALLEL_WORK.values())
+_NEVER_SHARED = 12_000
 _FORKED_WITHOUT_EXEC = 0x40  # in the flags field of /proc/self/stat
 
 _PROCESSES, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -31,6 +33,12 @@ _is_forked = _inherited_the_layer = False
 def work_of(keys: int, dim: int) -> int:
     """Estimate the cache lines that `keys` rows touch, their index entries included."""
     return keys * (2 + dim // 16)
+
+
+@inline
+def most_work_alone(total: int, threads: int) -> int:
+    """Tables with no more work than this are not worth sharing out, but run well side by side."""
+    return max(_NEVER_SHARED, total // (2 * threads))
 
 
 def threads_for(work: int) -> int:

@@ -30,6 +30,7 @@ from fastemb._jit import (
     struct,
     struct_at,
 )
+from fastemb._jit.lanes import lane_numbers, least_lane, load, where
 from fastemb._keys import shard_of_key
 from fastemb._records.schema import ABSENT
 
@@ -168,11 +169,10 @@ def _prober(is_sharded: bool) -> Kernel:
             j = step - _AHEAD
             if 0 <= j < count:
                 held, size, index, _, _ = _fields(run_of[j]) if is_sharded else fields
-                bucket, tag, guess = advance(index, bucket_at[j]), tags[j], np.uint32(EMPTY)
-                for k in range(BUCKET_ENTRIES):
-                    guess = min(guess, np.uint32(bucket[k] ^ tag))
+                entries = load(advance(index, bucket_at[j]), 0, BUCKET_ENTRIES) ^ tags[j]
+                guess = least_lane(where(lane_numbers() < BUCKET_ENTRIES, entries, EMPTY))
                 guesses[j] = guess
-                prefetch(held, min(np.int64(guess), size))
+                prefetch(held, min(guess, size))
             j -= _AHEAD
             if j >= 0:
                 held, size, index, _, _ = _fields(run_of[j]) if is_sharded else fields

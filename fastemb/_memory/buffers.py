@@ -37,7 +37,8 @@ class Buffers:
 
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []  # the smallest first
-        self._requests = self._last_size = 0
+        self._requests = 0
+        self._last_sizes = [0] * 4  # that were allocated; a borrow asks for as many
 
     def rows(self, shape: tuple[int, ...], dim: int) -> NDArray[np.float32]:
         """`empty` for a lookup's result, with a short cut for the smallest."""
@@ -61,10 +62,10 @@ class Buffers:
                     return array
         size = needed + needed // 8  # for batches that vary
         memory = np.frombuffer(allocate(size), np.uint8)
-        if needed <= _MOST_SLACK * self._last_size:  # a one-off is not worth keeping
+        if needed <= _MOST_SLACK * max(self._last_sizes):  # a one-off is not worth keeping
             kept = [b for b in self._buffers if b.size >= needed or b.references() > _UNUSED]
             self._keep([*kept, _Buffer(size, self._requests, memory)])
-        self._last_size = needed
+        self._last_sizes = [*self._last_sizes[1:], needed]
         return np.ndarray(shape, dtype, memory)
 
     def clear(self) -> None:

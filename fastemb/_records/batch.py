@@ -12,6 +12,10 @@ from fastemb._keys.names import Named, label
 
 MAX_BATCH = 2**31 - 1  # positions are int32
 
+READS_ZEROS, CHECKED, DISTINCT = 1, 2, 4
+"""A feature's flags: absent keys read zeros; the gradients, or the terms of which they are sums,
+are known to be within the bound; no key comes twice. A step trusts the last two."""
+
 
 @struct
 class Feature(Struct):
@@ -22,8 +26,8 @@ class Feature(Struct):
     count: int
     values: FloatArray  # the result or the gradients: a row for each key, or for each bag
     pitch: int  # floats from one such row to the next
-    reads_zeros: int  # for an absent key
-    occurrences: Int64Array  # if the gradients are sums, already checked: of how many each is
+    flags: int
+    occurrences: Int64Array  # if the gradients are sums: of how many each is
     siblings: int  # the features of this step of this table, which lie together
     offsets: Int64Array  # null if there are no bags; the first need not be 0
     bags: int
@@ -37,12 +41,12 @@ FEATURE_SIZE = ctypes.sizeof(Feature)
 _HEAD_WORDS = list(Feature.native_fields).index("offsets")
 pack_head = packing.Struct(f"{_HEAD_WORDS}q").pack
 _pack_pooling = packing.Struct(f"{FEATURE_SIZE // 8 - _HEAD_WORDS}q").pack
-_NO_BAGS = _pack_pooling(0, 0, 0, 0, 0)
+NO_BAGS = _pack_pooling(0, 0, 0, 0, 0)
 
 
 def bare_feature(table: int, keys: Int64s) -> bytes:
     """Pack a feature that has keys and nothing else."""
-    return pack_head(table, id(keys), keys.size, 0, 0, 0, 0, 1) + _NO_BAGS
+    return pack_head(table, id(keys), keys.size, 0, 0, 0, 0, 1) + NO_BAGS
 
 
 class Batch:
@@ -54,7 +58,7 @@ class Batch:
     divisors: Float32s | None = None
     scales: Float32s | None = None
     named: Named | None = None  # if the keys were given as text
-    pooling = _NO_BAGS  # the second half of a packed `Feature`
+    pooling = NO_BAGS  # the second half of a packed `Feature`
 
     def __init__(self, keys: Int64s, shape: tuple[int, ...], *bags: Any) -> None:
         """`bags`, if given, are the offsets, weights, divisors and scales."""
@@ -102,7 +106,7 @@ class Batch:
 class Gradients:
     """A batch's gradients, whose rows are `pitch` floats apart. Errors call them `name`."""
 
-    __slots__ = ("batch", "name", "occurrences", "pitch", "values")
+    __slots__ = ("batch", "flags", "name", "occurrences", "pitch", "values")
 
     def __init__(
         self,
@@ -111,15 +115,18 @@ class Gradients:
         values: Float32s,
         pitch: int,
         occurrences: Int64s | None = None,
+        flags: int = 0,
     ) -> None:
         self.name, self.batch, self.values, self.pitch = name, batch, values, pitch
-        self.occurrences = occurrences
+        self.occurrences, self.flags = occurrences, flags
 
     def packed(self, table: int, siblings: int) -> bytes:
         batch, occurrences = self.batch, 0 if self.occurrences is None else id(self.occurrences)
         keys, values = id(batch.keys), id(self.values)
         return (
-            pack_head(table, keys, batch.size, values, self.pitch, 0, occurrences, siblings)
+            pack_head(
+                table, keys, batch.size, values, self.pitch, self.flags, occurrences, siblings
+            )
             + batch.pooling
         )
 

@@ -24,7 +24,7 @@ from fastemb._jit import (
     struct,
 )
 from fastemb._jit.lanes import LANES, end_streams, fill, load, store, stream
-from fastemb._records.batch import Feature
+from fastemb._records.batch import READS_ZEROS, Feature
 from fastemb._records.first_values import FirstValues
 from fastemb._records.formats import RowFormat
 from fastemb._records.schema import ABSENT, Records, rows_ahead
@@ -63,7 +63,7 @@ def gather_kernel(format: RowFormat, fixed_dim: int) -> Kernel:
                 prefetch_span(base, rows[i + ahead] * stride, size, straddles)
             target, row = advance(out, i * pitch), advance(base, rows[i] * stride)
             if rows[i] == ABSENT:
-                if feature.reads_zeros:
+                if feature.flags & READS_ZEROS:
                     for column in range(0, dim, LANES):
                         store(target, column, dim, fill(0))
                 else:
@@ -84,7 +84,7 @@ def gather_kernel(format: RowFormat, fixed_dim: int) -> Kernel:
 
 @kernel
 def _add_absent(field: Field, feature: Feature, position: int, total: FloatPtr) -> None:
-    if feature.reads_zeros:
+    if feature.flags & READS_ZEROS:
         return
     first, values = field.first_values, on_stack(np.float32, MAX_FIXED_DIM)
     weight = feature.weights[position] if feature.weights else _ONE

@@ -34,7 +34,7 @@ from fastemb._jit import (
     work_of,
 )
 from fastemb._memory.region import zeros
-from fastemb._records.batch import FEATURE_SIZE, Batch, Feature, pack_head, pitch_of
+from fastemb._records.batch import FEATURE_SIZE, READS_ZEROS, Batch, Feature, pack_head, pitch_of
 from fastemb._records.first_values import first_values_kernel
 from fastemb._records.formats import FLOAT32, RowFormat
 from fastemb._records.gather import Field, gather_kernel, pool_kernel
@@ -136,8 +136,9 @@ class Reader(Struct):
         has_bags = batch.offsets is not None
         if batch.size >= self.linked_below[has_bags]:
             self.link(batch.size, has_bags)
+        flags = READS_ZEROS * reads_zeros
         return (
-            pack_head(self.address, id(batch.keys), batch.size, id(out), pitch, reads_zeros, 0, 0)
+            pack_head(self.address, id(batch.keys), batch.size, id(out), pitch, flags, 0, 0)
             + batch.pooling
         )
 

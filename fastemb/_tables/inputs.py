@@ -72,16 +72,13 @@ def _is_column_slice(array: Float32s) -> bool:
     )
 
 
-def check_out(out: Any, shape: tuple[int, ...], *, may_be_slice: bool = False) -> int:
-    """Return the floats from one row of `out` to the next."""
+def check_out(out: Any, shape: tuple[int, ...]) -> None:
     if type(out) not in (np.ndarray, np.memmap) or out.dtype != np.float32:
         found = out.dtype if type(out) is np.ndarray else type(out).__name__
         raise TypeError(f"out must be a float32 NumPy array, got {found}")
     check_shape("out", out, shape, "that of the result")
-    is_packed = out.flags.c_contiguous and out.flags.aligned
-    if not (out.flags.writeable and (is_packed or (may_be_slice and _is_column_slice(out)))):
+    if not out.flags.carray:
         raise ValueError("out must be writable, aligned and C-contiguous")
-    return pitch_of(out)
 
 
 def check_rows(rows: Rows, num_shards: int, shard_id: int) -> Rows:

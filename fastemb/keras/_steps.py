@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastemb import Bags, FastembError, Table
 from fastemb._checks import Float32s, Int64s, check_shape
 from fastemb._door import tables as door
-from fastemb._door.tables import Gradients, as_gradients, gradients_of_sums, sum_by_key
+from fastemb._door.tables import Gradients, as_gradients, sum_by_key
 from fastemb._padded import Shape, as_ids, rows_shape, shaped_for
 
 _MOST_WAITING = 1024
@@ -80,7 +80,7 @@ class Pending:
     def _averaged_and_clipped(
         self, parts: list[Gradients], settings: OptimizerSettings
     ) -> Gradients:
-        sums = sum_by_key(parts, self.table.dim)
+        (sums,) = sum_by_key([(parts, self.table.dim)])
         with np.errstate(all="ignore"):  # the step refuses what is not finite
             grads = sums.grads / np.float32(settings.batches_a_step)
             if limit := settings.clip_norm:
@@ -89,7 +89,7 @@ class Pending:
                 grads *= np.float32(limit / max(norm, limit))
             elif limit := settings.clip_value:
                 grads = grads.clip(-limit, limit)
-        return gradients_of_sums(sums._replace(grads=grads), self.table)
+        return sums._replace(grads=grads).as_gradients()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from fastemb import Rows, Table
 from fastemb._checks import Float32s, Int64s
 from fastemb._door import tables as door
-from fastemb._door.backends import Engine, Options, backend_of, takes_visit
+from fastemb._door.backends import CHECKED, DISTINCT, Engine, Options, backend_of, takes_visit
 from fastemb._door.tables import Batch, Gradients
 from fastemb._keys.names import Named
 from fastemb.ray._attempts import Attempt, Attempts, refuse_rerun
@@ -102,7 +102,7 @@ def _engine(shard: ShardActor, name: str) -> Engine:
 def lookup(shard: ShardActor, keys: dict[str, Int64s], missing: str) -> dict[str, Answer]:
     """Answer even for a key that `missing` makes an error, which the client raises."""
     counted = {name: _engine(shard, name).counted_lookups()["misses"] for name in keys}
-    reads = [(shard.tables[name], own, None) for name, own in keys.items()]
+    reads = [(shard.tables[name], own) for name, own in keys.items()]
     results, answers = door.look_up(reads, "init" if missing == "init" else "zeros"), {}
     for (name, own), rows in zip(keys.items(), results, strict=True):
         engine, absent = _engine(shard, name), np.empty(0, np.int64)
@@ -154,13 +154,13 @@ def step(shard: ShardActor, requests: list[dict[str, Piece]]) -> None:
 
 
 def _as_gradients(piece: Piece) -> Gradients:
-    # Gradients with occurrences are not checked again. The client has checked the terms, and their
-    # sums may pass the bound, as in a local step.
+    # The client has checked the terms, and their sums may pass the bound, as in a local step.
+    flags = CHECKED | DISTINCT * piece.is_summed
     keys, grads = piece.keys, piece.grads
     occurrences = np.ones_like(keys) if piece.occurrences is None else piece.occurrences
     batch = Batch(keys, keys.shape)
     batch.named = piece.named
-    return Gradients(piece.argument, batch, grads, grads.shape[1], occurrences)
+    return Gradients(piece.argument, batch, grads, grads.shape[1], occurrences, flags)
 
 
 async def submit(

@@ -7,8 +7,10 @@ import numpy as np
 
 from fastemb._checks import Float32s, Int64s
 from fastemb._door.backends import (
+    DISTINCT,
     Grouper,
     Options,
+    Summer,
     expand,
     require_bounded,
     warm_up_expanding,
@@ -25,7 +27,7 @@ class Router:
 
     def __init__(self, options: Options, num_shards: int) -> None:
         self.options, self.num_shards, self.grouper = options, num_shards, Grouper()
-        self.needs = Needs()
+        self.needs, self._summer = Needs(), Summer()
         self.counted, self._counting = {"lookups": 0, "misses": 0}, threading.Lock()
 
     def count(self, **more: int) -> None:
@@ -43,10 +45,10 @@ class Router:
         """Check a step's gradients, and return each shard's share of them."""
         if self.options.check_finite:
             for part in parts:
-                if part.occurrences is None:
-                    require_bounded(part)
-        if is_summed := not self.needs.one_by_one:
-            keys, grads, occurrences = self.grouper.sum_by_key(parts, self.options.dim)
+                require_bounded(part)
+        is_summed = not self.needs.one_by_one
+        if is_summed and not (len(parts) == 1 and parts[0].flags & DISTINCT):
+            ((keys, grads, occurrences),) = self._summer.sum_by_key([(parts, self.options.dim)])
         else:
             keys, grads, occurrences = map(np.concatenate, zip(*map(_by_key, parts), strict=True))
         split = KeysByShard(keys, self.num_shards)

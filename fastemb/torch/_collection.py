@@ -108,7 +108,7 @@ class EmbeddingCollection(TableModule):
         ]
 
     def _fetch(self, reads: list[Read]) -> list[Float32s]:
-        asked = [(self._tables[self._features[read.feature]], read.ids, None) for read in reads]
+        asked = [(self._tables[self._features[read.feature]], read.ids) for read in reads]
         return door.look_up(asked, self.missing)
 
     def extra_repr(self) -> str:

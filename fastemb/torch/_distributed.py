@@ -184,7 +184,8 @@ def _all_gather(array: Any, group: Any) -> list[Any]:
 
 def _average(gradients: list[Gradient], group: Any) -> None:
     """Replace each rank's new parts by the mean over the ranks, which are added in rank order."""
-    mine = [sum_parts(g.parts, g.dim) if g.parts else None for g in gradients]
+    summed = sum_parts([(g.parts, g.dim) for g in gradients])
+    mine = [sums if g.parts else None for g, sums in zip(gradients, summed, strict=True)]
     counts = _all_gather(np.array([len(s.keys) if s else _NO_GRADIENT for s in mine]), group)
     layouts = [_layout(gradients, own) for own in counts]
     message = np.zeros(max(size for size, _ in layouts), np.int64)

@@ -5,12 +5,13 @@ and the gradient follows. The norm costs a pass over the batch, so it is compute
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from fastemb import FastembError, Table
-from fastemb._door.tables import is_local, merge_sums
+from fastemb._door.tables import is_local, merge_sums, norm_of
 from fastemb.torch._guard import Norm
 from fastemb.torch._internals import as_plain_tensors
 from fastemb.torch._parts import FeatureGradient, Sums, scale_sums, sum_parts
@@ -58,6 +59,7 @@ class Gradient:
 
     def _drop(self) -> None:
         self.parts: list[FeatureGradient] = []
+        self.peers: Sequence[Gradient] = ()  # of the module call that gave the last part
         self.exchanged: Sums | None = None
         self.summed: Sums | None = None  # all of the above, once something has needed that
         self.factors: list[float] = []  # the scalings since the last backward pass
@@ -66,7 +68,7 @@ class Gradient:
     def is_empty(self) -> bool:
         return not self.parts and self.exchanged is None
 
-    def add(self, part: FeatureGradient) -> None:
+    def add(self, part: FeatureGradient, peers: Sequence["Gradient"]) -> None:
         self.settle()
         if self.awaits_zero_grad:
             raise FastembError(
@@ -76,7 +78,7 @@ class Gradient:
         if not self.has_stepper and len(self.parts) >= _MOST_PARTS_WITH_NO_STEPPER:
             raise FastembError(NOTHING_STEPS_IT)
         self.parts.append(part)
-        self.summed, self._is_current, self.factors = None, False, []
+        self.peers, self.summed, self._is_current, self.factors = peers, None, False, []
 
     def replace_parts(self, exchanged: Sums) -> None:
         self.parts, self.exchanged, self.summed, self._is_current = [], exchanged, None, False
@@ -87,24 +89,28 @@ class Gradient:
         self.summed = self.summed and scale_sums(self.summed, factor)
 
     def sums(self) -> Sums:
+        """Whoever asks for one table's nearly always asks for all, and one call is quicker."""
         if self.summed is None:
-            terms = [] if self.exchanged is None else [self.exchanged]
-            if self.parts or not terms:
-                terms.append(sum_parts(self.parts, self.dim))
-            self.summed = merge_sums(terms, self.dim)
+            due = [other for other in self.peers if other.summed is None and other.parts]
+            due = list(dict.fromkeys([self, *due]))
+            for gradient, own in zip(due, sum_parts([(g.parts, g.dim) for g in due]), strict=True):
+                terms = [] if gradient.exchanged is None else [gradient.exchanged]
+                if gradient.parts or not terms:
+                    terms.append(own)
+                gradient.summed = merge_sums(terms, gradient.dim)
+        assert self.summed is not None
         return self.summed
 
     def norm(self, power: float = 2) -> float:
         grads = self.sums().grads
+        if power == 2:
+            return norm_of(grads)
         with np.errstate(all="ignore"):
             if power == math.inf:
                 return float(np.abs(grads).max(initial=0))
-            if power == 2:
-                totals = np.einsum("ij,ij->i", grads, grads)
-            else:
-                totals = np.power(np.abs(grads), power, dtype=np.float64).sum(axis=1)
+            totals = np.power(np.abs(grads), power, dtype=np.float64).sum(axis=1)
             totals.sort()  # the order of the keys depends on the thread count
-            return float(totals.sum(dtype=np.float64) ** (1 / power))
+            return float(totals.sum() ** (1 / power))
 
     def shown(self) -> torch.Tensor | None:
         """Return the stand-in's ``.grad``."""

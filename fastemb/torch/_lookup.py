@@ -138,11 +138,12 @@ class _Collect(torch.autograd.Function):
 
 
 def _deliver(call: int, reads: list[Read], outputs: Sequence[OutputGradient | None]) -> None:
-    for module, feature, ids, place, columns, _ in reads:
+    gradients = [read.module._gradient_of(read.feature) for read in reads]
+    for (module, feature, ids, place, columns, _), gradient in zip(reads, gradients, strict=True):
         if (output := outputs[place]) is not None:
             flat = ids.reshape(-1) if isinstance(ids, np.ndarray) else ids
             part = FeatureGradient((module._places[feature], call), flat, output, columns)
-            module._gradient_of(feature).add(part)
+            gradient.add(part, gradients)
 
 
 def look_up_in_graph(

@@ -1,5 +1,6 @@
 """The gradients that backward passes deliver, and their sums by key."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from fastemb import Bags, FastembError
 from fastemb._checks import Float32s, Int64s
-from fastemb._door.tables import Batch, Buffers, Gradients, Sums, as_gradients, sum_by_key
+from fastemb._door.tables import Batch, Buffers, Gradients, Sums, as_batch, sum_by_key
 from fastemb.torch._internals import count_storage_users
 
 OwnIds: TypeAlias = Int64s | Bags | Batch  # whose keys no caller can reach
@@ -60,13 +61,17 @@ class FeatureGradient(NamedTuple):
     columns: slice | None  # this feature's share of an output that has several
     factor: float = 1.0
 
-    def grads(self, dim: int) -> Float32s:
-        array = self.output.array()
-        array = array.reshape(-1, dim) if self.columns is None else array[:, self.columns]
-        return array if self.factor == 1 else _times(array, self.factor)
-
     def for_engine(self, dim: int) -> Gradients:
-        return as_gradients("ids", self.ids, "grads", self.grads(dim), dim)
+        array = self.output.array()
+        if self.columns is None:
+            array, pitch = array.reshape(-1, dim), dim
+        else:
+            array, pitch = array[:, self.columns], array.shape[1]
+        if self.factor != 1:
+            array, pitch = _times(array, self.factor), dim
+        batch = as_batch("ids", self.ids)
+        assert array.shape == (*batch.shape, dim) and array.itemsize == 4  # autograd sees to that
+        return Gradients("grads", batch, array, pitch)
 
 
 def _times(grads: Float32s, factor: float) -> Float32s:
@@ -79,8 +84,11 @@ def in_order(parts: list[FeatureGradient]) -> list[FeatureGradient]:
     return parts if len(parts) == 1 else sorted(parts, key=lambda part: part.order)
 
 
-def sum_parts(parts: list[FeatureGradient], dim: int) -> Sums:
-    return sum_by_key([part.for_engine(dim) for part in in_order(parts)], dim)
+def sum_parts(tables: Sequence[tuple[list[FeatureGradient], int]]) -> list[Sums]:
+    """Sum each table's (parts, dim), in one call."""
+    return sum_by_key(
+        [([p.for_engine(dim) for p in in_order(parts)], dim) for parts, dim in tables]
+    )
 
 
 def scale_sums(sums: Sums, factor: float) -> Sums:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastemb import optim
 from fastemb._door import tables as door
-from fastemb._door.tables import gradients_of_sums, is_bounded
+from fastemb._door.tables import is_bounded
 from fastemb._errors import RowError
 from fastemb.torch._gradient import Gradient
 from fastemb.torch._parts import Gradients, in_order
@@ -51,7 +51,7 @@ def _for_engine(gradient: Gradient) -> list[Gradients]:
     sums_serve = gradient.exchanged is not None or (rule and rule.use_gradient_accumulation)
     if gradient.parts and not sums_serve:
         return [part.for_engine(dim) for part in in_order(gradient.parts)]
-    return [gradients_of_sums(gradient.sums(), table)]
+    return [gradient.sums().as_gradients()]
 
 
 def _require_acceptable(steps: Sequence[TableStep]) -> None:

@@ -19,7 +19,6 @@ from fastemb.torch._base import Missing
 from fastemb.torch._compiler import refuse_tracers
 from fastemb.torch._embeddings import ONLY, EmbeddingBag
 from fastemb.torch._lookup import Inputs, LookupModule, Read, look_up, look_up_in_graph, own_keys
-from fastemb.torch._parts import buffers
 from fastemb.torch._pooling import needs_gradient
 from fastemb.torch._state import set_rows
 
@@ -195,10 +194,8 @@ class EmbeddingBagCollection(abc.ABC, LookupModule):
         ]
 
     def _fetch(self, reads: list[Read]) -> list[Float32s]:
-        out = buffers.empty((reads[0].ids.shape[0], self._columns[-1].stop), np.float32)
-        asked = [(read.module._tables[ONLY], read.ids, out[:, read.columns]) for read in reads]
-        door.look_up(asked, reads[0].module.missing)
-        return [out]
+        asked = [(read.module._tables[ONLY], read.ids) for read in reads]
+        return [door.look_up_side_by_side(asked, reads[0].module.missing)]
 
 
 def _split(inputs: Inputs, features: int, places: list[int], combiners: list[Any]) -> list[Batch]:

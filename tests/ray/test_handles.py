@@ -205,12 +205,12 @@ def test_a_flat_form_and_loaded_ages_reach_every_shard(twins):
 
 def test_tables_step_together_at_their_own_rates_on_columns_of_one_matrix(twins):
     grads = np.random.default_rng(0).normal(size=(len(POOL), 10)).astype(np.float32)
-    outs = [np.empty_like(grads), np.empty_like(grads)]
-    for twin, out in zip(twins, outs, strict=True):
+    outs = []
+    for twin in twins:
         tables = twin.tables["plain"], twin.tables["one_by_one"]
         parts = [as_gradients("ids", POOL, "grads", own, 5) for own in np.hsplit(grads, 2)]
         door.take_step([(tables[0], parts[:1], 0.5), (tables[1], parts[1:], None)])
-        door.look_up([(tables[0], POOL, out[:, :5]), (tables[1], POOL, out[:, 5:])])
+        outs.append(door.look_up_side_by_side([(t, door.as_batch("ids", POOL)) for t in tables]))
     assert_same_bits(*outs)
     assert_same(twins.remote, twins.local)
 

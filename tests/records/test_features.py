@@ -12,7 +12,7 @@ def test_each_packed_word_lands_in_its_field():
     feature = Feature.from_buffer_copy(Gradients("", batch, values, 3, occurrences).packed(11, 5))
     arrays = ("keys", "offsets", "weights", "divisors", "scales")
     expected = {name: id(getattr(batch, name)) for name in arrays}
-    expected |= {"values": id(values), "occurrences": id(occurrences), "reads_zeros": 0}
+    expected |= {"values": id(values), "occurrences": id(occurrences), "flags": 0}
     expected |= {"table": 11, "count": 7, "pitch": 3, "siblings": 5, "bags": 2}
     assert {name: getattr(feature, name) for name in Feature.native_fields} == expected
 

@@ -5,7 +5,7 @@ import numpy as np
 from fastemb._checks import MAX_INT64
 from fastemb._engine.section import use
 from fastemb._engine.state import StepPlan
-from fastemb._grouping.sums import Run
+from fastemb._grouping.runs import Run
 from fastemb._index.buckets import Listing, list_entries
 from fastemb._jit import GRAIN, Crew, Task, advance, call, kernel, new, null, share
 from fastemb._keys.mixing import HASHES

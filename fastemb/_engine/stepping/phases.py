@@ -31,7 +31,7 @@ from fastemb._engine.state import (
 )
 from fastemb._grouping.groups import group
 from fastemb._grouping.joining import join
-from fastemb._grouping.sums import prepare_sums
+from fastemb._grouping.runs import prepare_sums
 from fastemb._index.eviction import scratch_words
 from fastemb._jit import (
     GRAIN,
@@ -45,6 +45,7 @@ from fastemb._jit import (
     inline,
     item,
     kernel,
+    most_work_alone,
     new,
     null,
     share,
@@ -55,7 +56,6 @@ from fastemb._memory.workspace import is_short, take_floats, take_int64s
 from fastemb._records.batch import FEATURE_SIZE, Feature
 from fastemb._records.schema import ABSENT
 
-_NEVER_SHARED = 12_000  # cache lines; in a collection, such a table is one thread's task
 _LEAST_VICTIMS = 256  # that there is room to find at a time
 _SPARE_BYTES, _PATIENCE = 1 << 20, 128  # steps for which a workspace may be far too large
 _MOST_KEPT_BYTES = 512 << 20
@@ -233,12 +233,11 @@ def _do_small_tables(task: Task, features: BytePtr, most_work: int, commits: int
 @kernel
 def resume_steps(crew: Crew, features: BytePtr, count: int) -> int:
     """Go on with what `take_steps` began, and return the tables' statuses, joined."""
-    # Small tables are not worth sharing out one by one, but they run well side by side.
     most_work = total = status = 0
     if item(features, Feature, 0).siblings < count:
         for number in range(count):
             total += _step_of(features, number).work * _is_head(features, number)
-        most_work = max(_NEVER_SHARED, total // (2 * crew.helpers + 2))
+        most_work = most_work_alone(total, crew.helpers + 1)
     for commits in range(2):
         if most_work:
             share(crew, _do_small_tables, count, 1, features, most_work, commits)

@@ -15,7 +15,7 @@ from fastemb._engine.state import (
 )
 from fastemb._grouping.finite import flaw_finder
 from fastemb._grouping.groups import Groups
-from fastemb._grouping.sums import Run, count_runs, padded, take_run
+from fastemb._grouping.runs import Run, count_runs, padded, take_run
 from fastemb._jit import (
     LINE,
     Kernel,
