@@ -34,10 +34,10 @@ Hosts = dict[str, Host | ChildHost]
 _BURST_SECONDS = 0.08
 _PACKAGES = {
     "local": ("numba", "numpy"),
+    "baseline": (),
     "torch": ("torch", "fbgemm-gpu-cpu"),
     "tfra": ("tensorflow-recommenders-addons", "tensorflow"),
 }
-_NEEDS = {"FBGEMM": "fbgemm-gpu-cpu", "TFRA": "tensorflow-recommenders-addons"}
 
 
 def _cell_name(cell: Cell) -> str:
@@ -56,6 +56,7 @@ def _parse_options() -> argparse.Namespace:
         repeats=5,
         skip=Some(rivals, ()),
         tfra=Path,
+        baseline=Path,
         json=Path,
         chart=Path,
         replay=Path,
@@ -68,11 +69,17 @@ def _parse_options() -> argparse.Namespace:
         sys.exit("--rows must be at least 1000")
     if options.tfra and not (options.tfra / "bin" / "python").exists():
         sys.exit(f"--tfra: {options.tfra} has no bin/python")
+    if options.baseline and not (options.baseline / "fastemb" / "__init__.py").exists():
+        sys.exit(f"--baseline: {options.baseline} is not a checkout of fastemb")
+    if not options.baseline:
+        options.skip = [*options.skip, "baseline"]
     return options
 
 
-def _start_hosts(tfra: Path | None) -> Hosts:
+def _start_hosts(tfra: Path | None, baseline: Path | None) -> Hosts:
     hosts = {"local": Host(), "torch": ChildHost(sys.executable, {"THP_MEM_ALLOC_ENABLE": "1"})}
+    if baseline:
+        hosts["baseline"] = ChildHost(sys.executable, {}, baseline.absolute())
     if tfra:
         settings = {"TF_USE_LEGACY_KERAS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
         hosts["tfra"] = ChildHost(str(tfra.absolute() / "bin" / "python"), settings)
@@ -94,9 +101,8 @@ def _describe_machine(hosts: Hosts) -> dict[str, str]:
 
 
 def _can_run(side: Side, dim: int, machine: dict[str, str]) -> bool:
-    package = _NEEDS.get(side.name, "torch" if side.host == "torch" else "numba")
-    if package not in machine:
-        reason = f"{package} is not installed" + " (see --tfra)" * (side.host == "tfra")
+    if side.needs not in machine:
+        reason = f"{side.needs} is not installed" + " (see --tfra)" * (side.host == "tfra")
     elif dim % side.dim_multiple:
         reason = f"it needs a multiple of {side.dim_multiple}"
     else:
@@ -151,7 +157,7 @@ def _run_suite(
 def _run(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
     results = []
     with contextlib.ExitStack() as stack:
-        hosts = _start_hosts(options.tfra)
+        hosts = _start_hosts(options.tfra, options.baseline)
         for host in hosts.values():
             stack.callback(host.close)
         machine = _describe_machine(hosts)

@@ -14,6 +14,8 @@ from typing import Any
 from ._contender import Contender
 from ._workload import Shape
 
+_ROOT = Path(__file__).parents[2]
+
 
 class Host:
     """Holds contenders by name."""
@@ -44,12 +46,18 @@ class Host:
 
 
 class ChildHost:
-    """A `Host` in another interpreter, which waits on a pipe while others take their turn."""
+    """A `Host` in another interpreter, which waits on a pipe while others take their turn.
 
-    def __init__(self, python: str, environment: dict[str, str]) -> None:
+    It imports the fastemb of `checkout`, and always these benchmarks.
+    """
+
+    def __init__(self, python: str, environment: dict[str, str], checkout: Path = _ROOT) -> None:
+        program = (
+            f"import sys, benchmarks; sys.path[0] = sys.argv[1]; import {__name__} as h; h.serve()"
+        )
         self._process = subprocess.Popen(
-            [python, "-m", __name__],
-            cwd=Path(__file__).parents[2],
+            [python, "-c", program, checkout],
+            cwd=_ROOT,
             env=environment | dict(os.environ),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -71,7 +79,7 @@ class ChildHost:
         self._process.communicate()
 
 
-def _serve() -> None:
+def serve() -> None:
     # Libraries print, so the replies get the real standard output to themselves.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -84,7 +92,3 @@ def _serve() -> None:
             reply = None, traceback.format_exc()
         pickle.dump(reply, replies)
         replies.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .._targets import markdown_table
-from ._suites import SUITES, Rival
+from ._suites import NARROW, SUITES, Rival
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ def summarize(results: list[Result]) -> list[Summary]:
             cells = [r for r in results if r.suite == name and rival.side.name in r.seconds]
             if ratios := [cell.ratio(rival) for cell in cells]:
                 mean, worst = geometric_mean(ratios), (max if rival.overhead else min)(ratios)
-                checks = ("mean", rival.mean, mean), ("every cell", rival.every_cell, worst)
+                checks = [("mean", rival.mean, mean), ("every cell", rival.every_cell, worst)]
+                if narrow := [cell.ratio(rival) for cell in cells if cell.dim == NARROW]:
+                    got = geometric_mean(narrow)
+                    checks.append((f"dim {NARROW} ({got:.2f}x)", rival.narrow, got))
                 verdicts = {f"{of} {goal}": goal.verdict(got) for of, goal, got in checks if goal}
                 summaries.append(
                     Summary(name, _comparison(rival), rival.overhead, ratios, mean, worst, verdicts)
@@ -97,6 +100,8 @@ def suite_table(results: list[Result]) -> str:
     rows = [[result.label, _milliseconds(result, "fastemb")] for result in results]
     for rival in suite.rivals:
         name = rival.side.name
+        if not any(name in result.seconds for result in results):
+            continue
         header += [f"{name}, ms", _comparison(rival)]
         for row, result in zip(rows, results, strict=True):
             ran = name in result.seconds

@@ -1,7 +1,7 @@
 """The comparisons: who meets whom, on what work, and with which target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .._data import DISTRIBUTIONS
@@ -13,7 +13,9 @@ from ._tfra import Tfra
 from ._torch import Fbgemm, Pytorch
 from ._workload import Cell
 
+NARROW = 16
 GRID = tuple(Cell(distribution, bag) for distribution in DISTRIBUTIONS for bag in (1, 16))
+_FBGEMM_PACKAGE = "fbgemm-gpu-cpu"
 UNPOOLED = tuple(cell for cell in GRID if cell.bag == 1)
 
 
@@ -25,6 +27,7 @@ class Side:
     host: str
     settings: dict[str, Callable[..., Contender]]
     dim_multiple: int = 1
+    needs: str = "numba"  # a package
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Rival:
     side: Side
     mean: Target | None = None
     every_cell: Target | None = None
+    narrow: Target | None = None  # the mean at the width NARROW
     overhead: bool = False  # the ratio is fastemb's time over the rival's, not the reverse
 
 
@@ -44,7 +48,7 @@ class Suite:
     rivals: tuple[Rival, ...]
     ours: Side = field(default_factory=lambda: _ours(Fastemb))
     cells: tuple[Cell, ...] = GRID
-    dims: tuple[int, ...] = (16, 64, 128)
+    dims: tuple[int, ...] = (NARROW, 64, 128)
     keys: tuple[int, ...] = (131_072,)  # a step, for each table
     tables: int = 1
 
@@ -55,21 +59,35 @@ def _ours(make: Callable[..., Contender], name: str = "fastemb", host: str = "lo
 
 def _fbgemm(settings: dict[str, dict[str, int]], train: bool = True) -> Side:
     makers = {name: partial(Fbgemm, train=train, **options) for name, options in settings.items()}
-    return Side("FBGEMM", "torch", makers, dim_multiple=4)
+    return Side("FBGEMM", "torch", makers, dim_multiple=4, needs=_FBGEMM_PACKAGE)
+
+
+def _and_from_keys(rival: Rival) -> tuple[Rival, Rival]:
+    """Return a rival that is handed row numbers, and the same one when it must find them."""
+    side = rival.side
+    settings = {name: partial(make, from_keys=True) for name, make in side.settings.items()}
+    name = f"{side.name}-from-keys"
+    return rival, Rival(replace(side, name=name, settings=settings, needs=_FBGEMM_PACKAGE))
+
+
+def _baseline(*, narrow: float, mean: float = 1) -> Rival:
+    """The targets are over the checkout of a24a34d."""
+    side = _ours(Fastemb, "baseline", "baseline")
+    return Rival(side, Target(at_least=mean), Target(at_least=1), Target(at_least=narrow))
 
 
 _SPLITS = {"1 table": {"split": 1}, "8 tables": {"split": 8}}
 _THREADS = {"all threads": {}, "1 thread": {"threads": 1}}
 _FBGEMM = _fbgemm(_SPLITS)
-_PYTORCH = Side("PyTorch", "torch", {"": Pytorch})
-_SIMPLE_RULES = Rival(_FBGEMM, Target(at_least=2.5), Target(at_least=1.3))
+_PYTORCH = Side("PyTorch", "torch", {"": Pytorch}, needs="torch")
+_TFRA = Side("TFRA", "tfra", {"": Tfra}, needs="tensorflow-recommenders-addons")
 
 
 def _small_steps(title: str, *, pause: float, at_least: float) -> Suite:
     return Suite(
         title,
         "adagrad",
-        (Rival(_fbgemm(_THREADS), every_cell=Target(at_least=at_least)),),
+        _and_from_keys(Rival(_fbgemm(_THREADS), every_cell=Target(at_least=at_least))),
         cells=tuple(Cell(name, pause=pause) for name in DISTRIBUTIONS),
         dims=(16,),
         keys=(256,),
@@ -77,24 +95,48 @@ def _small_steps(title: str, *, pause: float, at_least: float) -> Suite:
 
 
 SUITES = {
+    "rowwise": Suite(
+        "Row-wise Adagrad step",
+        "rowwise",
+        (
+            *_and_from_keys(Rival(_FBGEMM, Target(at_least=1.7), Target(at_least=1.2))),
+            _baseline(narrow=1.4, mean=1.2),
+        ),
+    ),
+    "sgd": Suite(
+        "SGD step",
+        "sgd",
+        (
+            *_and_from_keys(Rival(_FBGEMM, Target(at_least=2.5), Target(at_least=1.3))),
+            _baseline(narrow=1.25),
+        ),
+    ),
     "adagrad": Suite(
         "Adagrad step",
         "adagrad",
-        (Rival(_FBGEMM, Target(at_least=6), Target(at_least=3)), Rival(_PYTORCH)),
+        (
+            *_and_from_keys(Rival(_FBGEMM, Target(at_least=6), Target(at_least=3))),
+            Rival(_PYTORCH),
+            _baseline(narrow=1.25),
+        ),
     ),
-    "sgd": Suite("SGD step", "sgd", (_SIMPLE_RULES,)),
-    "rowwise": Suite("Row-wise Adagrad step", "rowwise", (_SIMPLE_RULES,)),
-    "adam": Suite("Adam step", "adam", (Rival(_PYTORCH, Target(at_least=10)),)),
+    "adam": Suite(
+        "Adam step",
+        "adam",
+        (*_and_from_keys(Rival(_PYTORCH, Target(at_least=10))), _baseline(narrow=1.25)),
+    ),
     "tfra": Suite(
         "Adam step, bags of 1",
         "adam",
-        (Rival(Side("TFRA", "tfra", {"": Tfra}), Target(at_least=10)),),
+        (Rival(_TFRA, Target(at_least=10)),),
         cells=UNPOOLED,
     ),
     "lookup": Suite(
         "Lookup alone",
         "adagrad",
-        (Rival(_fbgemm(_SPLITS, train=False), Target(at_least=1.7), Target(at_least=1)),),
+        _and_from_keys(
+            Rival(_fbgemm(_SPLITS, train=False), Target(at_least=1.7), Target(at_least=1))
+        ),
         ours=_ours(partial(Fastemb, train=False)),
     ),
     "floor": Suite(
@@ -113,7 +155,7 @@ SUITES = {
     "collection": Suite(
         "Collection of 26 tables",
         "adagrad",
-        (Rival(_fbgemm({"": {}}), Target(at_least=4.5)),),
+        _and_from_keys(Rival(_fbgemm({"": {}}), Target(at_least=4.5))),
         ours=_ours(FastembCollection),
         cells=UNPOOLED,
         dims=(16,),

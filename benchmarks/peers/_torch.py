@@ -1,8 +1,9 @@
-"""FBGEMM and PyTorch. Both are handed row numbers, so neither hashes."""
+"""FBGEMM and PyTorch. Both are handed row numbers, unless they are to start `from_keys`."""
 
 import numpy as np
 
 from ._contender import Contender
+from ._row_numbers import RowNumbers
 from ._workload import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Batch, Cell, Shape
 
 
@@ -11,11 +12,23 @@ class _OnTorch(Contender):
 
     weights: np.ndarray
 
-    def __init__(self, shape: Shape, *, train: bool = True) -> None:
+    def __init__(self, shape: Shape, share: int, *, train: bool, from_keys: bool) -> None:
         import torch
 
         super().__init__(shape, train=train)
-        self.torch = torch
+        self.torch, self._share = torch, share  # rows in each of the library's tables
+        self._row_numbers = RowNumbers(shape.rows, share) if from_keys else None
+
+    def keep_inputs(self, batches: list[Batch]) -> None:
+        mapping = self._row_numbers
+        ids = [mapping.keys_of(b.rows) if mapping else b.rows % self._share for b in batches]
+        self._inputs = [
+            (self.tensor(own), self.tensor(b.offsets)) for own, b in zip(ids, batches, strict=True)
+        ]
+
+    def inputs(self, batch: int) -> tuple[object, object]:
+        ids, offsets = self._inputs[batch]
+        return self._row_numbers(ids) if self._row_numbers else ids, offsets
 
     def fill(self) -> None:
         for rows in self.chunks():
@@ -38,14 +51,19 @@ class Fbgemm(_OnTorch):
     """
 
     def __init__(
-        self, shape: Shape, *, train: bool = True, split: int = 1, threads: int | None = None
+        self,
+        shape: Shape,
+        *,
+        train: bool = True,
+        split: int = 1,
+        threads: int | None = None,
+        from_keys: bool = False,
     ) -> None:
-        super().__init__(shape, train=train)
+        self._split, self._tables = split, split * shape.tables
+        super().__init__(shape, shape.rows // self._tables, train=train, from_keys=from_keys)
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-        self._split, self._tables = split, split * shape.tables
         self._threads = threads or self.torch.get_num_threads()
-        self._share = shape.rows // self._tables
         optimizer = {
             "sgd": ops.OptimType.EXACT_SGD,
             "adagrad": ops.OptimType.EXACT_ADAGRAD,
@@ -75,9 +93,7 @@ class Fbgemm(_OnTorch):
         return Batch(batch.rows[np.argsort(tables, kind="stable")], offsets)
 
     def prepare(self, batches: list[Batch], grads: np.ndarray, cell: Cell) -> None:
-        self._inputs = [
-            (self.tensor(b.rows % self._share), self.tensor(b.offsets)) for b in batches
-        ]
+        self.keep_inputs(batches)
         by_sample = grads.reshape(self._tables, -1, self.shape.dim).swapaxes(0, 1)
         self._output_grads = self.tensor(by_sample).flatten(1)
 
@@ -91,10 +107,10 @@ class Fbgemm(_OnTorch):
 
     def forward(self, batch: int) -> object:
         with self.torch.no_grad():
-            return self._module(*self._inputs[batch])
+            return self._module(*self.inputs(batch))
 
     def step(self, batch: int) -> None:
-        self._module(*self._inputs[batch]).backward(self._output_grads)
+        self._module(*self.inputs(batch)).backward(self._output_grads)
 
     def pooled(self, batch: int) -> np.ndarray:
         by_sample = super().pooled(batch).reshape(-1, self._tables, self.shape.dim)
@@ -104,8 +120,8 @@ class Fbgemm(_OnTorch):
 class Pytorch(_OnTorch):
     """``EmbeddingBag(sparse=True)`` with ``Adagrad`` or ``SparseAdam``."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: Shape, *, from_keys: bool = False) -> None:
+        super().__init__(shape, shape.rows, train=True, from_keys=from_keys)
         torch = self.torch
         torch.sparse.check_sparse_tensor_invariants.disable()
         weight = torch.empty(shape.rows, shape.dim)
@@ -123,14 +139,14 @@ class Pytorch(_OnTorch):
             )
 
     def prepare(self, batches: list[Batch], grads: np.ndarray, cell: Cell) -> None:
-        self._inputs = [(self.tensor(b.rows), self.tensor(b.offsets)) for b in batches]
+        self.keep_inputs(batches)
         self._output_grads = self.tensor(grads)
 
     def forward(self, batch: int) -> object:
         with self.torch.no_grad():
-            return self._module(*self._inputs[batch])
+            return self._module(*self.inputs(batch))
 
     def step(self, batch: int) -> None:
-        self._module(*self._inputs[batch]).backward(self._output_grads)
+        self._module(*self.inputs(batch)).backward(self._output_grads)
         self._optimizer.step()
         self._optimizer.zero_grad()

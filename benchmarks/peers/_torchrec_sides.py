@@ -8,6 +8,7 @@ import fastemb
 
 from .._data import scramble
 from ._contender import Contender
+from ._row_numbers import RowNumbers
 from ._workload import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Batch, Cell, Shape
 
 
@@ -97,6 +98,22 @@ class FusedTorchrec(_OnJaggedTensors):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._weights[rows]
+
+
+class FusedTorchrecFromKeys(FusedTorchrec):
+    """The same, given 64-bit keys."""
+
+    def __init__(self, shape: Shape, *, threads: int | None = None) -> None:
+        super().__init__(shape, threads=threads)
+        self._row_numbers = RowNumbers(shape.rows, self.share)
+
+    def prepare(self, batches: list[Batch], grads: np.ndarray, cell: Cell) -> None:
+        super().prepare(batches, grads, cell)
+        self._keys = [self._row_numbers.keys_of(batch.rows) for batch in batches]
+
+    def step(self, batch: int) -> None:
+        self.features.values().copy_(self._row_numbers(self._keys[batch]))
+        super().step(batch)
 
 
 class FastembBags(_OnJaggedTensors):

@@ -15,17 +15,19 @@ from ._workload import Cell, Shape
 from .dlrm import TABLES
 
 SPEEDUP, CLIPPING_COST = Target(at_least=3), Target(at_most=1.4)
-HEADER = ["Cell", "TorchRec, ms", "fastemb, ms", "Speed-up", "Clipped, over not"]
+HEADER = ["Cell", "TorchRec, ms", "fastemb, ms", "Speed-up", "From keys", "Clipped, over not"]
 
 
 def measure(shape: Shape, bag: int, repeats: int) -> dict[str, dict[str, float]]:
     """Return the seconds of each side's step, for each distribution of keys."""
-    from ._torchrec_sides import FastembBags, FusedTorchrec
+    from ._torchrec_sides import FastembBags, FusedTorchrec, FusedTorchrecFromKeys
 
     sides = {
         "TorchRec": FusedTorchrec(shape),
         "fastemb": FastembBags(shape),
         "TorchRec on one thread": FusedTorchrec(shape, threads=1),
+        "from keys": FusedTorchrecFromKeys(shape),
+        "from keys on one thread": FusedTorchrecFromKeys(shape, threads=1),
         "clipped": FastembBags(shape, clips=True),
     }
     seconds = {}
@@ -53,7 +55,8 @@ def main() -> None:
             speedups.append(theirs / ours)
             costs.append(step["clipped"] / ours)
             times = [f"{seconds * 1e3:.2f}" for seconds in (theirs, ours)]
-            ratios = f"{speedups[-1]:.2f}x", f"{costs[-1]:.2f}x"
+            keyed = min(step["from keys"], step["from keys on one thread"]) / ours
+            ratios = [f"{ratio:.2f}x" for ratio in (speedups[-1], keyed, costs[-1])]
             lines.append([f"dim {dim}, {distribution}", *times, *ratios])
     print(f"### {TABLES} tables, {options.batch_size} samples, bags of {options.bag}\n")
     print(markdown_table(HEADER, lines), end="\n\n")

@@ -175,6 +175,7 @@ class InProcess(Backend):
 
     def warm_up(self) -> None:
         locked([self], False, self.reader.compile_all)
+        self.contains(np.empty(0, np.int64))
         if self.options.named:
             self.names(as_named_keys("", ["any"], True)[0])
         if self.refusal or self.optimizer is None:  # most trainers never search
@@ -182,7 +183,6 @@ class InProcess(Backend):
 
     def warm_up_search(self) -> None:
         compile_search(self.reader.format, self.options.dim)
-        self.contains(np.empty(0, np.int64))
 
     def counted_lookups(self) -> dict[str, int]:
         return {"lookups": self.reader.lookups, "misses": self.reader.misses}

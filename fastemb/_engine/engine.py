@@ -206,6 +206,7 @@ class Engine(Store):
             self.prepare_rule(None)
             for keys in (0, MAX_BATCH):
                 self.link_step(keys)
+            self.link_features()
             take_steps.symbol()
             self.rows.index.compile_growth()
             if self.options.named:

@@ -10,7 +10,9 @@ from fastemb._engine.section import Section, note_changes
 from fastemb._engine.state import StepPlan
 from fastemb._engine.stepping import idle_rows, limits
 from fastemb._engine.stepping.lent_rows import store_kernel
+from fastemb._engine.stepping.phases import do_small_tables
 from fastemb._engine.stepping.update import update_kernel, update_part
+from fastemb._grouping.joining import spread
 from fastemb._grouping.runs import link_grouping
 from fastemb._index import eviction
 from fastemb._records.widths import width_for
@@ -49,6 +51,13 @@ def link_training(step: StepPlan, rule: Rule, keys: int) -> int:
     step.groups.one_by_one = rule.settings.one_by_one
     link_grouping(step.groups, step.parts, keys)
     return limit
+
+
+def link_features(step: StepPlan) -> None:
+    """For a call that has bags, or more than one feature."""
+    step.do_small_tables = do_small_tables
+    if step.parts:
+        step.groups.joined.spread = spread
 
 
 def link_loan(step: StepPlan) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastemb._checks import Int64s, check_real
 from fastemb._engine.engine import Engine
-from fastemb._engine.linking import link_loan
+from fastemb._engine.linking import link_features, link_loan
 from fastemb._engine.locking import Blocked, Hold, let_waiters_pass, locked, may_be_paused
 from fastemb._engine.state import RuleSettings, StepPlan
 from fastemb._engine.stepping import training
@@ -152,5 +152,7 @@ def give_back(loans: Sequence[Loan]) -> None:
 
     for loan in loans:
         loan.require_finite()
+    if len(loans) > 1:
+        link_features(loans[0].step)
     if loans:
         locked([loan.engine for loan in loans], True, store)

@@ -1,6 +1,6 @@
 """The names of a table's rows: a span for each row number, in text that is only ever appended to.
 
-A row that goes leaves its bytes behind, and `collect` copies the rest once those add up.
+A row that goes leaves its bytes behind, and `collecting` copies the rest once those add up.
 """
 
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from fastemb._engine.names import Naming
 from fastemb._engine.section import KeyList, Section
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.parts import Parts
-from fastemb._grouping.runs import Run
+from fastemb._grouping.runs import GradientRun
 from fastemb._jit import BytePtr, Crew, FloatPtr, Int64Ptr, Struct, Task, inline, struct
 from fastemb._keys.mixing import mix
 from fastemb._memory.workspace import Workspace
@@ -80,7 +80,7 @@ class StepPlan(Struct):
     parts: Parts  # null if `groups` is given
     # The kernels that `linking` chooses. One that the table does not need is null.
     write: Callable[["StepPlan", Groups, int, int], None]  # changes the rows of one part
-    update: Callable[["StepPlan", Run, int], None]  # applies the optimizer
+    update: Callable[["StepPlan", GradientRun, int], None]  # applies the optimizer
     create: Callable[[Task, Field, Int64Ptr, Int64Ptr, BytePtr, int], None]  # fills new records
     plan_idle: Callable[[Crew, "StepPlan"], None]  # these two are in `idle_rows`
     update_idle: Callable[[Task, "StepPlan"], None]
@@ -88,6 +88,7 @@ class StepPlan(Struct):
     admit: Callable[[Crew, "StepPlan"], None]
     count_victims: Callable[[Section, "StepPlan", int], int]
     evict: Callable[[Crew, Section, "StepPlan"], int]
+    do_small_tables: Callable[[Task, BytePtr, int, int], None]  # for the first of several
     settings: RuleSettings
     coefficients: FloatPtr
     naming: Naming  # null unless keys came as text
@@ -105,7 +106,7 @@ class StepPlan(Struct):
     leaving: KeyList  # this and the next two: keys that wait for admission
     counted: KeyList
     newcomers: KeyList
-    idle: Run
+    idle: GradientRun
     victims: Int64Ptr  # scratch
     most_victims: int  # at a time
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastemb._checks import Int64s
 from fastemb._engine.backend import InProcess
-from fastemb._engine.linking import link_change_log, link_training
+from fastemb._engine.linking import link_change_log, link_features, link_training
 from fastemb._engine.locking import Blocked, Hold
 from fastemb._engine.marks import Mark
 from fastemb._engine.names import RowNames
@@ -22,7 +22,7 @@ from fastemb._grouping.distinct import Grouper, check_batch_size
 from fastemb._grouping.groups import Groups
 from fastemb._grouping.joining import Joined
 from fastemb._grouping.parts import Parts
-from fastemb._grouping.runs import Run
+from fastemb._grouping.runs import GradientRun
 from fastemb._index.changes import net_effect
 from fastemb._index.eviction import Order
 from fastemb._jit import Action, at_once
@@ -74,6 +74,7 @@ class Store(InProcess):
         self.revision = object()  # replaced with the optimizer or the options
         self.grouper, self.is_inherited = Grouper(), False
         self.linked_below = 0  # keys in a step
+        self.takes_features = False  # as in `link_features`
         self._readers: dict[Column, Reader] = {}
         self.file = None if path is None else FileRegion(path)
         try:
@@ -108,7 +109,7 @@ class Store(InProcess):
             min_count=admission.n if admission else 0,
         )
         groups = Groups(joined=Joined(dim=options.dim))
-        self.training = StepPlan(self.state, groups=groups, parts=Parts(), idle=Run())
+        self.training = StepPlan(self.state, groups=groups, parts=Parts(), idle=GradientRun())
         at_once(self.adopting(self.rule, self.schema))
 
     def discard(self) -> None:
@@ -230,6 +231,10 @@ class Store(InProcess):
         check_batch_size(keys)
         assert self.rule is not None
         self.linked_below = min(link_training(self.training, self.rule, keys), MAX_BATCH + 1)
+
+    def link_features(self) -> None:
+        link_features(self.training)
+        self.takes_features = True
 
     def grow_workspace(self, keys: int) -> None:
         if keys > self.reader.finder.capacity:

@@ -69,6 +69,11 @@ class SectionTensors(NamedTuple):
         return self.usage + self.record
 
     @property
+    def stored_names(self) -> tuple[Tensor, ...]:
+        """The tensors that hold `names` in a file."""
+        return (NAMES, NAME_TEXT) if self.names else ()
+
+    @property
     def entry_size(self) -> int:
         return self.keys.size + sum(column.size for column in self.columns)
 

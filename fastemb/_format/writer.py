@@ -40,10 +40,7 @@ def passes(spec: Spec, folder: Location) -> Iterator[tuple[SectionTensors, tuple
     """
     if folder.is_local:
         for section in spec.sections.values():
-            yield (
-                section,
-                (section.keys, *section.columns, *(NAMES, NAME_TEXT) * len(section.names)),
-            )
+            yield section, (section.keys, *section.columns, *section.stored_names)
             yield section, (section.removed,)
     else:
         yield from ((section, (column,)) for section, column in spec.tensors if column != INDEX)

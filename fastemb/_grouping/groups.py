@@ -81,7 +81,7 @@ class Groups(Struct):
     buffers: FloatPtr
     buffer_size: int  # for each thread
     sums: FloatPtr  # of the hot keys that threads have shared
-    summed: Int64Ptr  # for each part: -1, or the row of `sums` that has its one group's total
+    summed: Int64Ptr  # for each part: -1, or the row of `sums` at which its blocks begin
 
 
 @kernel
@@ -203,12 +203,12 @@ def group(crew: Crew, groups: Groups, parts: Parts, finder: Finder, workspace: W
     if joined.is_distinct:
         return _take_as_grouped(groups, workspace)
     groups.occurrences = take_int64s(workspace, count)
-    groups.targets, groups.blocks = take_int32s(workspace, count), take_int32s(workspace, count)
+    groups.targets = take_int32s(workspace, count)
     if not deal(crew, parts, joined, finder, workspace):
         return False
     _take_parts(groups, parts.count, workspace)
     if is_short(workspace):
         return False
-    groups.starts = parts.starts
+    groups.starts, groups.blocks = parts.starts, parts.ranks  # dealing is done with those
     share(crew, _group_parts, parts.count, 2, groups, parts)
     return True

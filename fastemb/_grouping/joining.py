@@ -1,5 +1,7 @@
 """Join the features of one step into one batch, with private keys and checked gradients."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fastemb._grouping.finite import check_gradients
@@ -41,6 +43,7 @@ class Joined(Struct):
     occurrences: Int64Ptr  # for each row of `grads`; null if all are 1
     is_distinct: bool  # then there are occurrences, and neither sources nor scales
     has_bad_gradient: int
+    spread: Callable[[Task, "Joined", Feature, int, int], None]  # for bags, and for siblings
 
 
 @kernel
@@ -59,7 +62,7 @@ def _locate(task: Task, finder: Finder, keys: Int64Ptr, position: int) -> None:
 
 
 @kernel
-def _spread(task: Task, joined: Joined, feature: Feature, position: int, first_row: int) -> None:
+def spread(task: Task, joined: Joined, feature: Feature, position: int, first_row: int) -> None:
     """Give the keys of some rows of gradients their source, and move what has to lie together."""
     offsets, sources, dim = feature.offsets, advance(joined.sources, position), joined.dim
     origin = offsets[0] if offsets else 0
@@ -118,7 +121,7 @@ def join(
         share(crew, _locate, feature.count, GRAIN, finder, feature.keys, position)
         if has_bags or head.siblings > 1:
             grain = 1 + GRAIN * own_rows // (feature.count + 1)
-            share(crew, _spread, own_rows, grain, joined, feature, position, first_row)
+            share(crew, joined.spread, own_rows, grain, joined, feature, position, first_row)
         if check and not feature.flags & CHECKED:
             check_gradients(crew, feature, dim, cell(joined, "has_bad_gradient"))
         position += feature.count

@@ -41,11 +41,15 @@ from fastemb._memory.workspace import (
 from fastemb._records.reading import Finder
 
 _PART_SIZE = 4096  # positions whose entries and table stay in a core's cache
+_PART_FLOATS = 1 << 20  # of their gradients, which bounds the buffer that they are summed in
 _LEAST_SHARED_WORK = 1536  # cache lines that are worth a part of their own
 _MAX_BITS = 11
 _SAMPLES_A_PART = 8
 _BLOCK = 1024
+
 FIRSTS, RANKS, TALLIES, SINGLES, OTHERS, LEADERS = range(_LISTS := 6)
+"""A thread's lists. `find_repeats` fills three. Grouping lists in the others the entries whose key
+comes once, those whose key does not, and the first of those for each key."""
 
 
 @struct
@@ -215,7 +219,8 @@ def deal(crew: Crew, parts: Parts, joined: Joined, finder: Finder, workspace: Wo
     """Fill `parts`, and return whether there was room for it."""
     count, threads, bits = joined.count, crew.helpers + 1, 0
     shares = count * (2 + joined.dim // 16) // _LEAST_SHARED_WORK if crew.helpers else 0
-    wanted = max(-(-count // _PART_SIZE), min(shares, 4 * threads)) if parts.cut else 1
+    size = min(_PART_SIZE, 1 + _PART_FLOATS // (joined.dim + 1))
+    wanted = max(-(-count // size), min(shares, 4 * threads)) if parts.cut else 1
     while (1 << bits) < wanted and bits < _MAX_BITS:
         bits += 1
     parts.bits, parts.count = bits, 2 << bits if bits else 1

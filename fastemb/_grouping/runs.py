@@ -42,7 +42,7 @@ _ONE = np.float32(1)
 
 
 @struct
-class Run(Struct):
+class GradientRun(Struct):
     """Key `i` has the gradient in row ``sources[i]`` of `grads`, times ``scales[i]``."""
 
     count: int
@@ -65,12 +65,8 @@ def padded(dim: int) -> int:
 def term_adder(fixed_dim: int) -> Kernel:
     def add_terms(groups: Groups, first: int, last: int, sums: FloatPtr) -> None:
         """Add each term to its block, whose row of `sums` is `padded`."""
-        joined, sources, scales, targets = (
-            groups.joined,
-            groups.sources,
-            groups.scales,
-            groups.targets,
-        )
+        joined, targets = groups.joined, groups.targets
+        sources, scales = groups.sources, groups.scales
         grads, pitch, dim = joined.grads, joined.pitch, fixed_dim if fixed_dim else joined.dim
         ahead, span = rows_ahead(4 * dim), padded(dim)
         far_until = first if joined.gradient_rows * dim <= _CACHED_FLOATS else last
@@ -82,9 +78,8 @@ def term_adder(fixed_dim: int) -> Kernel:
             term, total = advance(grads, sources[i] * pitch), advance(sums, targets[i] * span)
             scale = scales[i] if scales else _ONE
             for column in range(0, dim, LANES):
-                store(
-                    total, column, span, load(total, column, span) + load(term, column, dim) * scale
-                )
+                added = load(total, column, span) + load(term, column, dim) * scale
+                store(total, column, span, added)
 
     return Kernel(add_terms, variant=str(fixed_dim))
 
@@ -95,7 +90,7 @@ def _clear(sums: Pointer, floats: int) -> None:
         store(sums, column, column + LANES, fill(-0.0))  # the one value that changes no other
 
 
-@kernel
+@inline
 def _add_blocks(blocks: FloatPtr, count: int, span: int) -> None:
     for column in range(0, span, LANES):
         total = fill(-0.0)
@@ -120,8 +115,9 @@ def _blocks_in(groups: Groups, part: int) -> int:
 
 @kernel
 def share_hot_keys(crew: Crew, groups: Groups, workspace: Workspace) -> None:
-    """Sum on all threads each hot key that is too much for one."""
+    """Sum on all threads the blocks of each hot key that is too much for one."""
     span = padded(groups.joined.dim)
+    grain = 1 + 64 // span
     too_many, used = max(1, groups.joined.count // (4 * (crew.helpers + 1) * SUM_BLOCK)), 0
     for part in range(1, groups.parts, 2):
         if _blocks_in(groups, part) > too_many:
@@ -131,12 +127,8 @@ def share_hot_keys(crew: Crew, groups: Groups, workspace: Workspace) -> None:
     set_float_mode(FLUSHING_MODE)
     for part in range(1, groups.parts, 2):
         if groups.summed[part] >= 0 and not is_short(workspace):
-            blocks, sums = (
-                _blocks_in(groups, part),
-                advance(groups.sums, groups.summed[part] * span),
-            )
-            share(crew, _sum_hot_blocks, blocks, 1 + 64 // span, groups, part, sums)
-            _add_blocks(sums, blocks, span)
+            sums = advance(groups.sums, groups.summed[part] * span)
+            share(crew, _sum_hot_blocks, _blocks_in(groups, part), grain, groups, part, sums)
     set_float_mode(IEEE_MODE)
 
 
@@ -169,8 +161,8 @@ def count_runs(groups: Groups, part: int) -> int:
 
 
 @kernel
-def take_run(run: Run, groups: Groups, part: int, number: int, worker: int) -> None:
-    """Fill `run`, which holds until this thread takes another."""
+def take_run(run: GradientRun, groups: Groups, part: int, number: int, worker: int) -> None:
+    """Fill `run`, which holds until this thread takes another. Each may be taken only once."""
     joined, first, stop = groups.joined, groups.starts[part], groups.starts[part + 1]
     last, terms = first + groups.sizes[part], first + groups.singles[part]
     buffer = advance(groups.buffers, worker * groups.buffer_size)
@@ -191,14 +183,13 @@ def take_run(run: Run, groups: Groups, part: int, number: int, worker: int) -> N
     elif number:
         span, blocks = padded(joined.dim), groups.blocks
         run.count, run.sources, run.scales = last - first, advance(blocks, first), null(np.float32)
-        run.grads, run.pitch, run.is_cached = buffer, span, True
         if groups.summed[part] >= 0:
-            run.grads = advance(groups.sums, groups.summed[part] * span)
-            return
-        _clear(buffer, blocks[last] * span)
-        call(groups.add_terms, groups, terms, stop, buffer)
+            buffer = advance(groups.sums, groups.summed[part] * span)
+        else:
+            _clear(buffer, blocks[last] * span)
+            call(groups.add_terms, groups, terms, stop, buffer)
         for group in range(first, last):
-            if blocks[group + 1] > blocks[group] + 1:
-                _add_blocks(
-                    advance(buffer, blocks[group] * span), blocks[group + 1] - blocks[group], span
-                )
+            count = blocks[group + 1] - blocks[group]
+            if count > 1:
+                _add_blocks(advance(buffer, blocks[group] * span), count, span)
+        run.grads, run.pitch, run.is_cached = buffer, span, True

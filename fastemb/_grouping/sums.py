@@ -11,9 +11,9 @@ import numpy as np
 from fastemb._checks import Float32s, Int64s
 from fastemb._grouping.distinct import check_batch_size
 from fastemb._grouping.groups import Groups, group
-from fastemb._grouping.joining import Joined, join
+from fastemb._grouping.joining import Joined, join, spread
 from fastemb._grouping.parts import Parts
-from fastemb._grouping.runs import Run, count_runs, link_grouping, prepare_sums, take_run
+from fastemb._grouping.runs import GradientRun, count_runs, link_grouping, prepare_sums, take_run
 from fastemb._jit import (
     BytePtr,
     Crew,
@@ -37,7 +37,7 @@ from fastemb._jit.cpu import FLUSHING_MODE, IEEE_MODE, set_float_mode
 from fastemb._jit.lanes import LANES, load, store
 from fastemb._memory.buffers import Buffers
 from fastemb._memory.workspace import Workspace, is_short, take_int64s
-from fastemb._records.batch import DISTINCT, FEATURE_SIZE, Batch, Gradients
+from fastemb._records.batch import DISTINCT, FEATURE_SIZE, MAX_BATCH, Batch, Gradients
 from fastemb._records.reading import Finder, keys_are_rows
 from fastemb._records.schema import rows_ahead
 from fastemb._records.widths import width_for
@@ -60,7 +60,7 @@ class Sums(NamedTuple):
 
 
 @struct
-class _Scratch(Struct):
+class _SumScratch(Struct):
     """Serves one table at a time."""
 
     groups: Groups
@@ -74,7 +74,7 @@ class _Scratch(Struct):
 
     def __init__(self, dim: int, keys: int) -> None:
         finder = Finder(kernel=keys_are_rows)  # with no table, any numbers do
-        groups = Groups(joined=Joined(dim=dim))
+        groups = Groups(joined=Joined(dim=dim, spread=spread))
         super().__init__(groups=groups, parts=Parts(), finder=finder, workspace=Workspace())
         finder.link()
         link_grouping(groups, self.parts, keys)
@@ -86,8 +86,8 @@ class _Scratch(Struct):
 
 
 @kernel
-def _sum_parts(task: Task, scratch: _Scratch) -> None:
-    groups, run = scratch.groups, new(Run)
+def _sum_parts(task: Task, scratch: _SumScratch) -> None:
+    groups, run = scratch.groups, new(GradientRun)
     dim = groups.joined.dim
     ahead = rows_ahead(4 * dim)
     for part in range(task.first, task.last):
@@ -113,7 +113,7 @@ def _sum_parts(task: Task, scratch: _Scratch) -> None:
 
 
 @kernel
-def _sum_table(crew: Crew, scratch: _Scratch, features: BytePtr) -> int:
+def _sum_table(crew: Crew, scratch: _SumScratch, features: BytePtr) -> int:
     """Return the number of distinct keys, or -1 if the scratch is short."""
     groups, finder, workspace = scratch.groups, scratch.finder, scratch.workspace
     workspace.used = 0
@@ -145,7 +145,7 @@ def _do_jobs(
     grads: FloatPtr,
 ) -> None:
     """`found` has room for each job's keys, and after them for their occurrences."""
-    scratch = struct_at(scratches[task.worker], _Scratch)
+    scratch = struct_at(scratches[task.worker], _SumScratch)
     for number in range(task.first, task.last):
         job = advance(jobs, number * _JOB_WORDS)
         first, room = job[_FIRST_ROW], job[_JOB_WORDS + _FIRST_ROW] - job[_FIRST_ROW]
@@ -180,7 +180,7 @@ class Summer:
 
     def __init__(self) -> None:
         self._buffers = Buffers()
-        self._idle: dict[tuple[int, int], list[_Scratch]] = {}  # by dim, and the kernels' width
+        self._idle: dict[tuple[int, int], list[_SumScratch]] = {}  # by dim, and the kernels' width
 
     def sum_by_key(self, tables: Sequence[tuple[Sequence[Gradients], int]]) -> list[Sums]:
         """For each (parts, dim), join the parts in order and sum them."""
@@ -204,12 +204,18 @@ class Summer:
             sums.update(zip(numbers, own, strict=True))
         return [sums[number] for number in range(len(tables))]
 
+    @staticmethod
+    def compile_all(dim: int) -> None:
+        for keys in 0, MAX_BATCH:
+            _SumScratch(dim, keys)
+        _sum_tables.symbol()
+
     def _sum(self, tables: list[Sequence[Gradients]], counts: list[int], dim: int) -> list[Sums]:
         total, most = sum(counts), max(counts)
         threads, kind = threads_for(work_of(total, dim)), (dim, width_for(most, dim)[0])
         scratches = self._idle.pop(kind, [])
         while len(scratches) < (threads if len(tables) > 1 else 1):
-            scratches.append(_Scratch(dim, most))
+            scratches.append(_SumScratch(dim, most))
         addresses = np.array([scratch.address for scratch in scratches])
         packed = b"".join([part.packed(0, len(parts)) for parts in tables for part in parts])
         jobs = np.full((len(tables) + 1, _JOB_WORDS), -1)

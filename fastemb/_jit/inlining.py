@@ -1,7 +1,7 @@
-"""Helpers that are pasted into their callers before anything is optimized.
+"""Helpers that are pasted into their callers before any loop is vectorised.
 
 Numba would optimize each one and make machine code of it, only to do both again in every caller.
-That takes a third of a first step's wait, and shapes loops before their lengths are known.
+That lengthens a first step's wait, and shapes loops before their lengths are known.
 """
 
 from collections.abc import Callable

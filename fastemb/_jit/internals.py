@@ -83,14 +83,8 @@ def renamed(function: Any, name: str) -> Any:
     return copy
 
 
-class _KernelLibrary(codegen.JITCodeLibrary):
-    def _optimize_functions(self, module: Any) -> None:
-        """Leave that until the helpers have been pasted in."""
-        module.data_layout = self._codegen._data_layout
-
-
-class _HelperLibrary(_KernelLibrary):
-    """Keeps a function as it was lowered, for its callers to link."""
+class _HelperLibrary(codegen.JITCodeLibrary):
+    """Keeps a function for its callers to link: simplified, but neither vectorised nor compiled."""
 
     def _optimize_final_module(self) -> None:
         pass
@@ -100,28 +94,23 @@ class _HelperLibrary(_KernelLibrary):
 
 
 class _RememberingTypes:
-    """Numba's typing context, which would try every overload again for each sum of numbers."""
+    """Numba's typing context, which would try every overload again for each operator."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(cpu_target.typing_context, name)
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        if keywords or not all(
-            isinstance(kind, types.Number | types.Boolean) for kind in arguments
-        ):
-            return cpu_target.typing_context.resolve_function_type(function, arguments, keywords)
-        return _resolve_on_scalars(function, tuple(arguments))
+        return _resolve(function, tuple(arguments), **keywords)
 
 
 @functools.cache
-def _resolve_on_scalars(function: Any, arguments: tuple[Any, ...]) -> Any:
-    return cpu_target.typing_context.resolve_function_type(function, arguments, {})
+def _resolve(function: Any, arguments: tuple[Any, ...], /, **keywords: Any) -> Any:
+    return cpu_target.typing_context.resolve_function_type(function, arguments, keywords)
 
 
 class _KernelCompiler(compiler.Compiler):
     """Numba's compiler, less the passes for closures and array expressions, which kernels lack."""
 
-    library_type = _KernelLibrary
     unneeded = (
         untyped_passes.WithLifting,
         untyped_passes.InlineClosureLikes,
@@ -132,16 +121,9 @@ class _KernelCompiler(compiler.Compiler):
     )
 
     def define_pipelines(self) -> Any:
-        state, (pipeline,) = self.state, super().define_pipelines()
-        state.library = self.library_type(state.targetctx.codegen(), state.func_id.func_qualname)
-        state.library.enable_object_caching()
-        state.typingctx = _RememberingTypes()
+        (pipeline,), self.state.typingctx = super().define_pipelines(), _RememberingTypes()
         pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in self.unneeded]
         return [pipeline]
-
-
-class _HelperCompiler(_KernelCompiler):
-    library_type = _HelperLibrary
 
 
 def compile_helper(function: Any, parameters: tuple[Any, ...], **options: Any) -> Any:
@@ -152,8 +134,9 @@ def compile_helper(function: Any, parameters: tuple[Any, ...], **options: Any) -
     flags.no_compile = True
     contexts = cpu_target.typing_context, cpu_target.target_context
     with compiler_lock:
+        library = _HelperLibrary(cpu_target.target_context.codegen(), function.__qualname__)
         return compiler.compile_extra(
-            *contexts, function, parameters, None, flags, {}, pipeline_class=_HelperCompiler
+            *contexts, function, parameters, None, flags, {}, library, _KernelCompiler
         )
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fastemb._checks import Float32s, check_real
 from fastemb._engine.backend import InProcess, Read
 from fastemb._engine.locking import locked
+from fastemb._keys import combine_keys, hash_keys
 from fastemb._lazy import cached_property
 from fastemb._records.batch import Gradients
 from fastemb._tables.bags import Bags
@@ -210,7 +211,7 @@ class _Retake:
 
 
 def warmup(obj: Table | Collection) -> None:
-    """Compile, or load from the cache, what the lookups and steps of `obj` will need.
+    """Compile, or load from the cache, what is needed to look up, step and serve `obj`.
 
     Otherwise that happens in the first calls. Nothing in `obj` changes.
 
@@ -225,6 +226,7 @@ def warmup(obj: Table | Collection) -> None:
     """
     if not isinstance(obj, Table | Collection):
         raise TypeError(f"obj must be a fastemb.Table or Collection, got {type(obj).__name__}")
+    combine_keys(hash_keys(["any"]), 0)  # a server makes its keys too
     for table in [obj] if isinstance(obj, Table) else obj.tables.values():
         table._backend.warm_up()
 

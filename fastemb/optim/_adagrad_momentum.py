@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from fastemb._jit import inline
 from fastemb.optim._base import Floats, Optimizer, Slot, Slots, Step, Vector, bounded
-from fastemb.optim._maths import HALF, divide
+from fastemb.optim._maths import HALF, Root, any_power, divide, square_root
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +55,19 @@ class AdagradMomentum(Optimizer):
 
     @staticmethod
     def update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats) -> None:
-        accumulators, momenta = slots
-        learning_rate, momentum, nesterov, power, beta2, rest, epsilon = coefficients
-        for j in range(row.size):
-            g = grad[j]
-            accumulators[j] = a = beta2 * accumulators[j] + rest * g * g
-            scaled = divide(g, np.sqrt(a + epsilon) if power == HALF else (a + epsilon) ** power)
-            momenta[j] = m = momentum * momenta[j] + scaled
-            row[j] -= learning_rate * (momentum * m + scaled if nesterov else m)
+        if coefficients[3] == HALF:  # a loop of its own, which can be vectorised
+            _update_row(row, grad, slots, coefficients, square_root)
+        else:
+            _update_row(row, grad, slots, coefficients, any_power)
+
+
+@inline
+def _update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats, root: Root) -> None:
+    accumulators, momenta = slots
+    learning_rate, momentum, nesterov, power, beta2, rest, epsilon = coefficients
+    for j in range(row.size):
+        g = grad[j]
+        accumulators[j] = a = beta2 * accumulators[j] + rest * g * g
+        scaled = divide(g, root(a + epsilon, power))
+        momenta[j] = m = momentum * momenta[j] + scaled
+        row[j] -= learning_rate * (momentum * m + scaled if nesterov else m)

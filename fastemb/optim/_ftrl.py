@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from fastemb._jit import inline
 from fastemb.optim._base import Floats, Optimizer, Slot, Slots, Step, Vector, bounded
-from fastemb.optim._maths import HALF, divide, shrink
+from fastemb.optim._maths import HALF, Root, any_power, divide, shrink, square_root
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +70,19 @@ class FTRL(Optimizer):
 
     @staticmethod
     def update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats) -> None:
-        accumulators, linears = slots
-        power, scale, inverse_rate, l1, constant = coefficients
-        for j in range(row.size):
-            g, before = grad[j], accumulators[j]
-            accumulators[j] = after = before + g * g
-            if power == HALF:
-                old, new = np.sqrt(before), np.sqrt(after)
-            else:
-                old, new = before**power, after**power
-            linears[j] = z = linears[j] + (scale * g - (new - old) * row[j] * inverse_rate)
-            row[j] = divide(shrink(-z, l1), new * inverse_rate + constant)
+        if coefficients[0] == HALF:  # a loop of its own, which can be vectorised
+            _update_row(row, grad, slots, coefficients, square_root)
+        else:
+            _update_row(row, grad, slots, coefficients, any_power)
+
+
+@inline
+def _update_row(row: Vector, grad: Vector, slots: Slots, coefficients: Floats, root: Root) -> None:
+    accumulators, linears = slots
+    power, scale, inverse_rate, l1, constant = coefficients
+    for j in range(row.size):
+        g, before = grad[j], accumulators[j]
+        accumulators[j] = after = before + g * g
+        old, new = root(before, power), root(after, power)
+        linears[j] = z = linears[j] + (scale * g - (new - old) * row[j] * inverse_rate)
+        row[j] = divide(shrink(-z, l1), new * inverse_rate + constant)

@@ -122,7 +122,6 @@ def options(shard: ShardActor) -> dict[str, Options]:
 
 def warm_up(engine: Engine) -> None:
     engine.warm_up()
-    engine.contains(np.zeros(1, np.int64))  # as `lookup` does
 
 
 def on_table(shard: ShardActor, name: str, function: Operation) -> Any:

@@ -64,6 +64,7 @@ class Router:
         dim, batch = self.options.dim, Batch(np.zeros(1, np.int64), (1,))
         Lookup(self, [batch])
         warm_up_expanding(dim)
+        Summer.compile_all(dim)
         self.pieces([Gradients("", batch, np.zeros((1, dim), np.float32), dim)], None)
 
 

@@ -5,8 +5,10 @@ import pty
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import fastemb
 from fastemb._jit import cache
 from tests.support import ROOT, run_python
 
@@ -89,7 +91,7 @@ sys.stderr = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostrea
 """
     variables = os.environ | {"PYTHONPATH": str(ROOT), "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", notebook + USE_A_KERNEL + "print(sys.stderr.getvalue())"]
-    assert subprocess.check_output(command, env=variables, text=True).count("compiling") == 1
+    assert subprocess.check_output(command, env=variables, text=True).count("fastemb: ") == 1
 
 
 def test_after_warmup_nothing_is_compiled_or_loaded_and_nothing_has_changed():
@@ -115,3 +117,34 @@ def test_after_warmup_nothing_is_compiled_or_loaded_and_nothing_has_changed():
         """
     )
     assert printed.split() == ["True", "9000"]
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_after_warmup_a_server_compiles_nothing(mmap, tmp_path):
+    table = fastemb.Table(16, named=True)
+    table.assign([f"item {i}" for i in range(50)], np.ones((50, 16)))
+    fastemb.save(table, tmp_path / "base", serving="int8")
+    table.remove(["item 0"])
+    fastemb.save(table, tmp_path / "delta", base=tmp_path / "base", serving="int8")
+    source = f"""
+        import sys
+        import numpy as np
+        import fastemb
+        from fastemb._jit.compiling import Native
+
+        table = fastemb.load(sys.argv[1], mmap={mmap})
+        fastemb.warmup(table)
+        Native._load_or_compile = None
+        for size in 3, 60_000:
+            names = [f"item {{i}}" for i in range(size)]
+            bags = fastemb.Bags(names, [0, 1, size], weights=np.ones(size), combiner="sqrtn")
+            table.lookup(bags)
+            table.contains(fastemb.combine_keys(fastemb.hash_keys(names), 1))
+            table.top_k(table.lookup(names[:2]), 5, metric="cosine", exclude=bags, among=names)
+        if {mmap}:
+            table = fastemb.load(sys.argv[2], mmap=True)
+        else:
+            fastemb.apply_delta(table, sys.argv[2])
+        print(table.contains(["item 0", "item 1"]).tolist())
+    """
+    assert run_python(source, tmp_path / "base", tmp_path / "delta") == "[False, True]"

@@ -35,7 +35,7 @@ def _run(job: str, options: argparse.Namespace) -> str:
     if job == "users":
         pairs = _bpr.planted_pairs(10_000 if small else 1_000_000)
         return report(
-            _bpr.make_job("planted communities", pairs, _bpr.PLANTED, target=1.1), repeats
+            _bpr.make_job("planted communities", pairs, _bpr.PLANTED, target=1.2), repeats
         )
     if options.movielens is None:
         return "Skipped movielens: give its ratings.csv as --movielens.\n"

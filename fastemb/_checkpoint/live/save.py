@@ -31,7 +31,7 @@ from fastemb._format.manifest import Counts, Manifest, SavedTable, read_manifest
 from fastemb._format.merge import merged
 from fastemb._format.parts import Shard
 from fastemb._format.recoding import recode_for_serving
-from fastemb._format.spec import NAME_TEXT, NAMES, ROWS, SectionTensors, Spec, Tensor
+from fastemb._format.spec import ROWS, SectionTensors, Spec, Tensor
 from fastemb._format.writer import PartWriter, passes
 from fastemb._keys.names import Names
 from fastemb._progress import Progress
@@ -230,7 +230,6 @@ class _Copier:
     ) -> None:
         self._name, self._spec, self._section, self._writer = name, spec, section, writer
         self._frozen, self._columns = snapshot.sections[section.name], columns
-        self._of_names = (NAMES, NAME_TEXT) * len(section.names)
         self._row_format = snapshot.schema.format
 
     def run(self, listing: _Listing, progress: Progress) -> None:
@@ -243,7 +242,7 @@ class _Copier:
         own = [
             tensor
             for _, tensor in self._spec.tensors
-            if tensor in (*section.columns, *self._of_names)
+            if tensor in (*section.columns, *self._section.stored_names)
         ]
         is_last_pass = own[-1] in self._columns
         backlog = 1 + _BACKLOG_KEYS // size if folder.is_local else 0
@@ -262,7 +261,9 @@ class _Copier:
                 some = keys[start : start + size]
                 if self._section.keys in self._columns:
                     self._writer.write(self._section.keys, position, some)
-                if tensors := [tensor for tensor in self._of_names if tensor in self._columns]:
+                if tensors := [
+                    tensor for tensor in self._section.stored_names if tensor in self._columns
+                ]:
                     names = self._frozen.names(rows[start : start + size])
                     for tensor in tensors:
                         self._writer.write(tensor, position, names)
@@ -287,4 +288,4 @@ class _Copier:
         return keys
 
     def _names(self, rows: Int64s) -> Names | None:
-        return self._frozen.names(rows) if self._of_names else None
+        return self._frozen.names(rows) if self._section.stored_names else None

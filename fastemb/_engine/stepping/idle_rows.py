@@ -5,7 +5,7 @@ import numpy as np
 from fastemb._checks import MAX_INT64
 from fastemb._engine.section import use
 from fastemb._engine.state import StepPlan
-from fastemb._grouping.runs import Run
+from fastemb._grouping.runs import GradientRun
 from fastemb._index.buckets import Listing, list_entries
 from fastemb._jit import GRAIN, Crew, Task, advance, call, kernel, new, null, share
 from fastemb._keys.mixing import HASHES
@@ -54,7 +54,7 @@ def plan_idle(crew: Crew, step: StepPlan) -> None:
 
 @kernel
 def update_idle(task: Task, step: StepPlan) -> None:
-    idle, run = step.idle, new(Run)
+    idle, run = step.idle, new(GradientRun)
     use(task, step.table.rows, idle.keys, idle.rows, null(np.int64), 0)
     run.keys, run.rows = advance(idle.keys, task.first), advance(idle.rows, task.first)
     run.count, run.grads, run.sources = task.last - task.first, idle.grads, idle.sources

@@ -224,7 +224,7 @@ def _do_half(crew: Crew, features: BytePtr, commits: int) -> None:
 
 
 @kernel
-def _do_small_tables(task: Task, features: BytePtr, most_work: int, commits: int) -> None:
+def do_small_tables(task: Task, features: BytePtr, most_work: int, commits: int) -> None:
     for number in range(task.first, task.last):
         if _is_head(features, number) and _step_of(features, number).work <= most_work:
             _do_half(new(Crew), advance(features, number * FEATURE_SIZE), commits)
@@ -240,7 +240,9 @@ def resume_steps(crew: Crew, features: BytePtr, count: int) -> int:
         most_work = most_work_alone(total, crew.helpers + 1)
     for commits in range(2):
         if most_work:
-            share(crew, _do_small_tables, count, 1, features, most_work, commits)
+            share(
+                crew, _step_of(features, 0).do_small_tables, count, 1, features, most_work, commits
+            )
         for number in range(count):
             if _is_head(features, number):
                 if _step_of(features, number).work > most_work:

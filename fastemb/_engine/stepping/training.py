@@ -44,6 +44,9 @@ def step_with_gradients(changes: Sequence[TableGradients]) -> None:
         if rule.every_row:
             count += store.rows.used
         work += count * store.reader.lines_a_key
+        is_plain = len(changes) == len(parts) == 1 and parts[0].batch.offsets is None
+        if not (is_plain or store.takes_features):
+            store.link_features()
     features = b"".join(packed)
     if status := take_steps.on_structs(threads_for(work), features, len(packed)):
         steps = [(store, store.training) for store, *_ in changes]

@@ -15,7 +15,7 @@ from fastemb._engine.state import (
 )
 from fastemb._grouping.finite import flaw_finder
 from fastemb._grouping.groups import Groups
-from fastemb._grouping.runs import Run, count_runs, padded, take_run
+from fastemb._grouping.runs import GradientRun, count_runs, padded, take_run
 from fastemb._jit import (
     LINE,
     Kernel,
@@ -152,7 +152,7 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int, is_plai
     wide_counts, other_counts = rule.shape.values_of("int64")
     is_flawed = flaw_finder(fixed_dim, fixed_dim and wide_slots * fixed_dim + other_slot_floats)
 
-    def update(step: StepPlan, run: Run, worker: int) -> None:
+    def update(step: StepPlan, run: GradientRun, worker: int) -> None:
         table, settings, coefficients = step.table, step.settings, step.coefficients
         dim = fixed_dim if fixed_dim else table.dim
         records, stride = table.rows.records.data, table.rows.records.stride
@@ -221,7 +221,7 @@ def update_kernel(rule: CompiledRule, format: RowFormat, fixed_dim: int, is_plai
 
 @kernel
 def update_part(step: StepPlan, groups: Groups, part: int, worker: int) -> None:
-    run = new(Run)
+    run = new(GradientRun)
     for number in range(count_runs(groups, part)):
         take_run(run, groups, part, number, worker)
         call(step.update, step, run, worker)
