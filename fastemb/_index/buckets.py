@@ -41,6 +41,7 @@ from fastemb._jit.cpu import multiply_high, trailing_zeros
 from fastemb._jit.lanes import equal_words
 from fastemb._keys.mixing import HASH_BITS, HASHES, random_salt, scatter
 from fastemb._memory.region import Region, zeros
+from fastemb._records.schema import ABSENT
 
 MAX_ROWS = 2**32 - 1
 BUCKET_KEYS, BUCKET_WORDS = 5, 16
@@ -51,6 +52,7 @@ _OCCUPIED = (1 << BUCKET_KEYS) - 1
 _PASSED = 1 << 8
 _AHEAD = 48
 _FIND_BLOCK = 2048  # keys
+_HOMES = _FIND_BLOCK + _AHEAD
 _BLOCK = 512  # buckets
 _BLOCK_KEYS = _BLOCK * BUCKET_KEYS + 1
 
@@ -188,24 +190,27 @@ def _hits(bucket: Pointer, key: int) -> int:
 def find(index: HashIndex, keys: Int64Ptr, count: int, rows: Int64Ptr) -> int:
     """Set each key's row, or ABSENT, and return how many are absent."""
     words, salt, layout = index.words, index.salt, _layout_of(index)
-    homes, later = on_stack(np.int64, _FIND_BLOCK), on_stack(np.int64, _FIND_BLOCK)
+    homes, later = on_stack(np.int64, _HOMES), on_stack(np.int64, _FIND_BLOCK)
     absent = 0
     for start in range(0, count, _FIND_BLOCK):
         size = min(_FIND_BLOCK, count - start)
         block, found, pending = advance(keys, start), advance(rows, start), 0
-        for i in range(min(_AHEAD, size)):
-            homes[i] = home = _home(layout, scatter(block[i], salt))
-            prefetch(words, home)
-        # No branch here depends on a bucket. Keys that may lie further on are left for later.
+        # Hashed apart: the shorter the loop below, the more of its cache misses overlap.
         for i in range(size):
-            if i + _AHEAD < size:
-                homes[i + _AHEAD] = home = _home(layout, scatter(block[i + _AHEAD], salt))
-                prefetch(words, home)
+            homes[i] = _home(layout, scatter(block[i], salt))
+        for i in range(size, size + _AHEAD):
+            homes[i] = 0
+        for i in range(min(_AHEAD, size)):
+            prefetch(words, homes[i])
+        for i in range(size):
+            prefetch(words, homes[i + _AHEAD])
             bucket = advance(words, homes[i])
             hits = _hits(bucket, block[i])
-            found[i] = bucket[_ROWS + trailing_zeros(hits | 1 << BUCKET_KEYS)] | -(hits == 0)
-            later[pending] = i
-            pending += hits == 0
+            if hits:
+                found[i] = bucket[_ROWS + trailing_zeros(hits)]
+            else:  # it may lie further on
+                found[i], later[pending] = ABSENT, i
+                pending += 1
         while pending:
             left = 0
             for j in range(pending):
