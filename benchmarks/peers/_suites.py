@@ -71,7 +71,7 @@ def _and_from_keys(rival: Rival) -> tuple[Rival, Rival]:
 
 
 def _baseline(*, narrow: float, mean: float = 1) -> Rival:
-    """The targets are over the checkout of a24a34d."""
+    """The targets are over version 0.1.0."""
     side = _ours(Fastemb, "baseline", "baseline")
     return Rival(side, Target(at_least=mean), Target(at_least=1), Target(at_least=narrow))
 

@@ -22,6 +22,7 @@ class Speed(NamedTuple):
     """A row of speed.csv."""
 
     ratio: str  # the peer's time over fastemb's; one that is not a number is left off the chart
+    from_keys: str  # the same if the peer must map keys to row numbers; empty if it takes keys
     name: str
     peer: str
     group: str
@@ -47,12 +48,16 @@ def read_speeds() -> list[Speed]:
 
 
 def _table(speeds: list[Speed], group: str) -> str:
-    lines = [["Work", "Beside", "fastemb's speed", "Command"], ["---", "---", "--:", "---"]]
-    for speed in speeds:
-        if speed.headline if group == "headline" else speed.group == group:
-            label = f"**{speed.label}**" if speed.is_loss else speed.label
-            lines.append([speed.name, speed.peer, label, f"`{speed.command}`"])
-    columns = 3 if group == "headline" else 4
+    chosen = [s for s in speeds if (s.headline if group == "headline" else s.group == group)]
+    lines = [
+        ["Work", "Beside", "fastemb's speed", "If the peer maps keys", "Command"],
+        ["---", "---", "--:", "--:", "---"],
+    ]
+    for speed in chosen:
+        label = f"**{speed.label}**" if speed.is_loss else speed.label
+        from_keys = speed.from_keys and f"{speed.from_keys}x"
+        lines.append([speed.name, speed.peer, label, from_keys, f"`{speed.command}`"])
+    columns = 4 if group == "headline" else 5
     return "".join(f"| {' | '.join(line[:columns])} |\n" for line in lines)
 
 
