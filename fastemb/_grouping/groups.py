@@ -67,6 +67,7 @@ class Groups(Struct):
     rows: Int64Ptr
     occurrences: Int64Ptr
     absent: int  # groups with no row
+    spare: Int64Ptr  # two words for each group that grouping is done with, or null
     joined: Joined  # has the gradients
     one_by_one: bool  # terms are not summed
     singles: Int64Ptr
@@ -198,7 +199,7 @@ def group(crew: Crew, groups: Groups, parts: Parts, finder: Finder, workspace: W
     """Group the batch in ``groups.joined``, and return whether there was room for it."""
     joined, count = groups.joined, groups.joined.count
     groups.keys, groups.rows, groups.absent = finder.keys, finder.rows, 0
-    groups.sources = take_int32s(workspace, count)
+    groups.sources, groups.spare = take_int32s(workspace, count), null(np.int64)
     groups.scales = take_floats(workspace, count) if joined.scales else null(np.float32)
     if joined.is_distinct:
         return _take_as_grouped(groups, workspace)
@@ -211,4 +212,5 @@ def group(crew: Crew, groups: Groups, parts: Parts, finder: Finder, workspace: W
         return False
     groups.starts, groups.blocks = parts.starts, parts.ranks  # dealing is done with those
     share(crew, _group_parts, parts.count, 2, groups, parts)
+    groups.spare = parts.entries
     return True

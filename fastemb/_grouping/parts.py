@@ -43,6 +43,7 @@ from fastemb._records.reading import Finder
 _PART_SIZE = 4096  # positions whose entries and table stay in a core's cache
 _PART_FLOATS = 1 << 20  # of their gradients, which bounds the buffer that they are summed in
 _LEAST_SHARED_WORK = 1536  # cache lines that are worth a part of their own
+_SPARSE_BELOW = 1 << 15  # entries in a part
 _MAX_BITS = 11
 _SAMPLES_A_PART = 8
 _BLOCK = 1024
@@ -98,7 +99,7 @@ def source_at(entries: Pointer, i: int) -> int:
 @inline
 def _table_bits(size: int) -> int:
     """Keep a part's table sparse, since each collision costs a misprediction."""
-    bits, slots = 4, (8 if size < 1 << 15 else 2) * size
+    bits, slots = 4, (8 if size < _SPARSE_BELOW else 2) * size
     while (1 << bits) < slots:
         bits += 1
     return bits
@@ -237,7 +238,7 @@ def deal(crew: Crew, parts: Parts, joined: Joined, finder: Finder, workspace: Wo
     largest = call(parts.cut, crew, parts, finder.keys, count) if bits else count
     parts.starts[parts.count] = count
     # A smaller part may have the sparser table.
-    table = max(1 << _table_bits(largest), min(16 * largest, 1 << 18))
+    table = 1 << max(_table_bits(largest), _table_bits(min(largest, _SPARSE_BELOW - 1)))
     parts.list_size = largest + 1
     parts.scratch_size = _LISTS * parts.list_size + table + 16
     parts.scratch = take_int32s(workspace, threads * parts.scratch_size)

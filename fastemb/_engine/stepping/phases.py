@@ -98,8 +98,8 @@ def _plan(crew: Crew, step: StepPlan, features: BytePtr) -> int:
         step.most_victims = max(groups.starts[groups.parts], _LEAST_VICTIMS)
         step.victims = take_int64s(workspace, scratch_words(step.most_victims))
     if groups.absent:
-        fresh.keys = take_int64s(workspace, groups.absent)
-        fresh.rows = take_int64s(workspace, groups.absent)
+        fresh.keys = groups.spare if groups.spare else take_int64s(workspace, 2 * groups.absent)
+        fresh.rows = advance(fresh.keys, groups.absent)
         fresh.counts = take_int64s(workspace, groups.absent) if table.waiting else null(np.int64)
         step.new_groups = take_int64s(workspace, groups.absent)
         if is_short(workspace):
