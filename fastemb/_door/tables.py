@@ -14,7 +14,7 @@ from fastemb._checks import Float32s, Int64s, check_choice
 from fastemb._engine.backend import InProcess, Read
 from fastemb._grouping.distinct import Distinct, Grouper
 from fastemb._grouping.finite import is_bounded
-from fastemb._grouping.norms import norm_of
+from fastemb._grouping.norms import norms_of
 from fastemb._grouping.sums import Summer, Sums
 from fastemb._memory.buffers import Buffers
 from fastemb._records.batch import Batch, Gradients
@@ -30,7 +30,7 @@ __all__ = [
     "as_batch",
     "as_gradients",
     "is_bounded",
-    "norm_of",
+    "norms_of",
 ]
 
 _grouper, _summer, _results = Grouper(), Summer(), Buffers()

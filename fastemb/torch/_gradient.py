@@ -5,13 +5,14 @@ and the gradient follows. The norm costs a pass over the batch, so it is compute
 """
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from fastemb import FastembError, Table
-from fastemb._door.tables import is_local, merge_sums, norm_of
+from fastemb._door.tables import is_local, merge_sums, norms_of
 from fastemb.torch._guard import Norm
 from fastemb.torch._internals import as_plain_tensors
 from fastemb.torch._parts import FeatureGradient, Sums, scale_sums, sum_parts
@@ -62,6 +63,7 @@ class Gradient:
         self.peers: Sequence[Gradient] = ()  # of the module call that gave the last part
         self.exchanged: Sums | None = None
         self.summed: Sums | None = None  # all of the above, once something has needed that
+        self._summed_norm: float | None = None
         self.factors: list[float] = []  # the scalings since the last backward pass
         self._is_current, self._shows_all_ranks = True, False
 
@@ -86,7 +88,7 @@ class Gradient:
     def scale(self, factor: float) -> None:
         self.parts = [part._replace(factor=part.factor * factor) for part in self.parts]
         self.exchanged = self.exchanged and scale_sums(self.exchanged, factor)
-        self.summed = self.summed and scale_sums(self.summed, factor)
+        self.summed, self._summed_norm = self.summed and scale_sums(self.summed, factor), None
 
     def sums(self) -> Sums:
         """Whoever asks for one table's nearly always asks for all, and one call is quicker."""
@@ -97,20 +99,31 @@ class Gradient:
                 terms = [] if gradient.exchanged is None else [gradient.exchanged]
                 if gradient.parts or not terms:
                     terms.append(own)
-                gradient.summed = merge_sums(terms, gradient.dim)
+                gradient.summed, gradient._summed_norm = merge_sums(terms, gradient.dim), None
         assert self.summed is not None
         return self.summed
 
     def norm(self, power: float = 2) -> float:
-        grads = self.sums().grads
         if power == 2:
-            return norm_of(grads)
+            return self._two_norm()
+        grads = self.sums().grads
         with np.errstate(all="ignore"):
             if power == math.inf:
                 return float(np.abs(grads).max(initial=0))
             totals = np.power(np.abs(grads), power, dtype=np.float64).sum(axis=1)
             totals.sort()  # the order of the keys depends on the thread count
             return float(totals.sum() ** (1 / power))
+
+    def _two_norm(self) -> float:
+        """Measure the peers' sums too, for the reason that they were summed."""
+        if self.summed is None or self._summed_norm is None:
+            due = {self: self.sums()}
+            due |= {g: g.summed for g in self.peers if g.summed and g._summed_norm is None}
+            norms = norms_of([sums.grads for sums in due.values()])
+            for gradient, norm in zip(due, norms, strict=True):
+                gradient._summed_norm = norm
+        assert self._summed_norm is not None
+        return self._summed_norm
 
     def shown(self) -> torch.Tensor | None:
         """Return the stand-in's ``.grad``."""
@@ -121,14 +134,17 @@ class Gradient:
         return self._shown
 
     def show(self, norm: float, of_all_ranks: bool = False) -> None:
-        with np.errstate(all="ignore"):
-            values = np.array([[norm, _RATIO * norm]], np.float32)
-        with torch.inference_mode(False), as_plain_tensors():
-            if self._shown is None:
-                self._shown = Norm.over(torch.from_numpy(values), self)
-            else:
-                self._shown.data.copy_(torch.from_numpy(values))
-        self._norm, self._is_current, self._shows_all_ranks = values.item(0), True, of_all_ranks
+        if torch.is_inference_mode_enabled():  # whose tensors could not be scaled outside it
+            with torch.inference_mode(False):
+                return self.show(norm, of_all_ranks)
+        values = array("f", (norm, _RATIO * norm))  # unlike NumPy, it overflows without a warning
+        tensor = torch.from_numpy(np.ndarray((1, 2), np.float32, values))
+        if self._shown is None:
+            self._shown = Norm.over(tensor, self)
+        else:
+            with as_plain_tensors():
+                self._shown.data.copy_(tensor)
+        self._norm, self._is_current, self._shows_all_ranks = values[0], True, of_all_ranks
 
     def is_shown_whole_by(self, tensor: torch.Tensor) -> bool:
         """Say whether `tensor` is the stand-in's ``.grad``, and stands for no more than is here."""
@@ -147,6 +163,8 @@ class Gradient:
             return
         with as_plain_tensors():
             ((first, second),) = self._shown.tolist()
+        if first == self._norm and second == _RATIO * first:  # untouched, as it mostly is
+            return
         if first == second == 0 and self._norm != 0:
             if not self.dense_steppers:  # as in `discard`
                 self._drop()

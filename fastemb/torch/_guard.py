@@ -4,6 +4,7 @@ Each is two numbers in the place of a matrix. So only the torch functions listed
 those whose effect on the two numbers says what they would have done to the matrix.
 """
 
+import functools
 import threading
 from typing import Any, Protocol, Self
 
@@ -27,6 +28,7 @@ _SCALING = {"div", "idiv", "imul", "itruediv", "mul", "neg", "rmul", "truediv", 
 _CLAMPING = {"clamp", "clamp_max", "clamp_min", "clip"}  # `Gradient.settle` sees if they bit
 _TESTING = {"any", "isfinite", "isinf", "isnan", "amp_foreach_non_finite_check_and_unscale"}
 _NORMS = {"norm", "linalg_vector_norm"}
+_SEQUENCES = list, tuple
 
 
 class _DenseStep(threading.local):
@@ -62,7 +64,7 @@ class Guarded(Tensor):
     ) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         with as_plain_tensors():
-            if name in _DESCRIBING or name.startswith(("is_", "new_")) or name.endswith("_like"):
+            if _only_describes(name):
                 return func(*args, **kwargs)
             # A penalty in the optimizer's closure is no part of its update.
             if dense_step.is_running and not (torch.is_grad_enabled() and _has_leaf(args)):
@@ -152,6 +154,12 @@ class Norm(Guarded):
         return f"Stand-in gradient of norm {self._plain().norm():.4g}"
 
 
+@functools.cache
+def _only_describes(name: str) -> bool:
+    return name in _DESCRIBING or name.startswith(("is_", "new_")) or name.endswith("_like")
+
+
+@functools.lru_cache
 def _name_of(func: Any) -> str:
     name = str(func.__name__).removeprefix("_foreach").strip("_")
     if name == "set":  # of an attribute, of which only `data` changes the values
@@ -160,9 +168,13 @@ def _name_of(func: Any) -> str:
 
 
 def _guarded_among(arguments: Any) -> list[Guarded]:
-    if isinstance(arguments, list | tuple):
-        return [tensor for argument in arguments for tensor in _guarded_among(argument)]
-    return [arguments] if isinstance(arguments, Guarded) else []
+    found = []
+    for argument in arguments:
+        if isinstance(argument, Guarded):
+            found.append(argument)
+        elif isinstance(argument, _SEQUENCES):
+            found += _guarded_among(argument)
+    return found
 
 
 def _has_leaf(arguments: Any) -> bool:

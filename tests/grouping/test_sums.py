@@ -95,12 +95,21 @@ def test_a_step_checks_sums_and_groups_two_of_them():
 def test_the_norm_does_not_depend_on_the_order_of_rows(scale):
     rng = np.random.default_rng(2)
     grads = random_grads(rng, 30_000, 17) * np.float32(scale * rng.random((30_000, 1)) ** 4)
-    norm = door.norm_of(grads)
+    (norm,) = door.norms_of([grads])
     assert norm == pytest.approx(np.linalg.norm(grads.astype(float)), rel=1e-4, abs=0)
-    assert norm == door.norm_of(rng.permutation(grads))
+    assert [norm] == door.norms_of([rng.permutation(grads)])
 
 
 def test_the_norm_of_what_is_empty_or_not_finite():
-    assert door.norm_of(np.empty((0, 3), np.float32)) == 0
-    assert door.norm_of(np.float32([[1], [-np.inf]])) == math.inf
-    assert math.isnan(door.norm_of(np.float32([[np.inf], [np.nan]])))
+    matrices = np.empty((0, 3)), [[1], [-np.inf]], [[np.inf], [np.nan]], [[3, 4]]
+    norms = door.norms_of([np.float32(matrix) for matrix in matrices])
+    np.testing.assert_array_equal(norms, [0, math.inf, math.nan, 5])
+
+
+def test_matrices_measured_together_have_the_norms_that_they_have_alone():
+    rng = np.random.default_rng(3)
+    shapes = zip(rng.choice([0, 1, 1023, 1024, 5000], 30), rng.integers(1, 40, 30), strict=True)
+    matrices = [random_grads(rng, rows, dim) for rows, dim in shapes]
+    norms = door.norms_of(matrices)
+    assert norms == [door.norms_of([matrix])[0] for matrix in matrices]
+    assert norms == pytest.approx([np.linalg.norm(matrix.astype(float)) for matrix in matrices])

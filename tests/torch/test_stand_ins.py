@@ -59,6 +59,20 @@ def test_a_table_has_one_stand_in_with_the_norm_of_its_summed_gradient():
     assert not any("weight" in name for name in model.state_dict())
 
 
+def test_each_norm_follows_its_own_table_when_several_were_measured_at_once():
+    many = ft.EmbeddingCollection(Collection({"a": zero_table(), "b": zero_table()}))
+    a, b = many.parameters()
+    sum(many({"a": ids(1, 2), "b": ids(1, 1)}).values()).sum().backward()
+    assert a.grad.norm().item() == pytest.approx(2**0.5)
+    a.grad.mul_(2)
+    many({"b": ids(1)})["b"].sum().backward()
+    assert b.grad.norm().item() == 3
+    many({"a": ids(1)})["a"].sum().backward()
+    with torch.inference_mode():
+        assert a.grad.norm().item() == pytest.approx(13**0.5)
+    assert a.grad.mul_(2).norm().item() == pytest.approx(52**0.5)
+
+
 def test_clipping_gives_the_same_bits_at_any_thread_count():
     keys, models = torch.randint(2**15, (2**16,)), []
     most = numba.get_num_threads()
