@@ -219,8 +219,14 @@ def _access(context: Any, builder: Any, kind: Any, operands: Any, value: Any = N
                 loaded = call_llvm(builder, f"llvm.masked.load.{suffix}", vector, *masked)
                 builder.store(loaded, result)
             else:
-                masked = (value, address, _INT32(1), mask)
-                call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), *masked)
+                # AMD's masked stores are slow, and many rows and slots are one number wide.
+                with builder.if_else(builder.icmp_signed("==", left, WORD(1))) as (one, several):
+                    with one:
+                        first = builder.extract_element(value, _INT32(0))
+                        builder.store(first, builder.bitcast(address, element.as_pointer()), 1)
+                    with several:
+                        masked = (value, address, _INT32(1), mask)
+                        call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), *masked)
     return builder.load(result)
 
 
