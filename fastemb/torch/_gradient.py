@@ -115,7 +115,7 @@ class Gradient:
             return float(totals.sum() ** (1 / power))
 
     def _two_norm(self) -> float:
-        """Measure the peers' sums too, for the reason that they were summed."""
+        """As with the sums, one call serves all the peers."""
         if self.summed is None or self._summed_norm is None:
             due = {self: self.sums()}
             due |= {g: g.summed for g in self.peers if g.summed and g._summed_norm is None}
