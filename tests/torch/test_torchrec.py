@@ -70,6 +70,24 @@ def test_it_trains_as_torchrec_does(weights):
     assert_train_alike(ours, theirs, [draw(size, weights) for size in (5, 8, 1, 2, 64)])
 
 
+@pytest.mark.parametrize(
+    ("grad", "weight", "factor"),
+    [(torch.nan, None, 1), (2.0**32, None, 1), (2.0**30, 4.0, 1), (2.0**30, None, 4)],
+)
+def test_one_bad_gradient_among_the_columns_steps_no_table(grad, weight, factor):
+    module, _ = twins(weight is not None)
+    weights = None if weight is None else torch.full((4,), weight)
+    pooled = module(Jagged(FEATURES, ids(1, 2, 3, 4), weights, lengths=ids(1, 1, 1, 1))).values()
+    grads = torch.ones_like(pooled)
+    grads[0, -1] = grad
+    pooled.backward(grads)
+    for stand_in in module.parameters():
+        stand_in.gradient.scale(factor)  # as a GradScaler does, with no sums taken
+    with pytest.raises(ValueError, match=r"key 1 in the table .*topics.* must be below 2\*\*32"):
+        ft.Optimizer(module).step()
+    assert [bag.table.step for bag in module.embedding_bags.values()] == [0, 0, 0]
+
+
 def test_bags_of_one_key_and_a_frozen_table():
     ours, theirs = twins()
     for module in ours, theirs:
